@@ -1,0 +1,5 @@
+"""`python -m roleq_cli`, the same as `roleq`."""
+
+from roleq_cli.commands.app import main
+
+main()

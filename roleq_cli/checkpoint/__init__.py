@@ -1,0 +1,1 @@
+"""Files: finding, reading and writing them, the format, and the four file jobs."""

@@ -1,0 +1,79 @@
+"""Models on the Hugging Face Hub."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from roleq_cli.checkpoint.headers import TensorFile
+from roleq_cli.checkpoint.model_folder import COMPANIONS, INDEX
+from roleq_cli.checkpoint.tensors import Tensor
+from roleq_cli.errors import RoleqError
+
+
+def could_be_id(text: str) -> bool:
+    named = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII) is not None
+    return named and not text.endswith((".safetensors", ".gguf"))
+
+
+def cached_name(path: Path) -> str | None:
+    """The model's name, if `path` lies in the Hub's cache."""
+    parts = path.absolute().parts
+    for folder, inner in itertools.pairwise(parts):
+        if folder.startswith("models--") and inner in ("snapshots", "blobs"):
+            return folder.split("--")[-1]
+    return None
+
+
+@contextmanager
+def _hub_errors(model_id: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise RoleqError(f"{model_id}: is gated; accept its terms on the Hub, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise RoleqError(f"{model_id}: no such file or folder, and no such model on the Hub.") from None
+    except Exception as error:  # the client lets its transport's own errors through
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise RoleqError(f"{model_id}: no such file or folder, and the Hub did not give it: {cause}") from error
+
+
+def fetch_companions(model_id: str) -> Path:
+    """The model's folder in the cache, with all that we need of it but the weights."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Quiet(tqdm):
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    with _hub_errors(model_id):
+        return Path(snapshot_download(model_id, allow_patterns=[*COMPANIONS, INDEX], tqdm_class=Quiet))
+
+
+def fetch_weights(model_id: str, folder: Path, shards: Iterable[str]) -> None:
+    """Download these files into the folder that `fetch_companions` gave, whose name is the commit."""
+    for shard in shards:
+        if not (folder / shard).exists():
+            from huggingface_hub import hf_hub_download
+
+            with _hub_errors(model_id):
+                hf_hub_download(model_id, shard, revision=folder.name)
+
+
+def remote_header(model_id: str, folder: Path, shard: str) -> TensorFile:
+    """The header of a file that has not been downloaded. Its tensors cannot be read."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, parse_safetensors_file_metadata
+
+    with _hub_errors(model_id):
+        header = parse_safetensors_file_metadata(model_id, shard, revision=folder.name)
+        size = get_hf_file_metadata(hf_hub_url(model_id, shard, revision=folder.name)).size or 0
+    start = size - max((info.data_offsets[1] for info in header.tensors.values()), default=0)
+    tensors = {
+        name: Tensor(name, info.dtype, tuple(info.shape), folder / shard, start + info.data_offsets[0])
+        for name, info in header.tensors.items()
+    }
+    return TensorFile(folder / shard, start, header.metadata or None, tensors)

@@ -1,0 +1,102 @@
+"""Outputs that are whole or absent: built in the locked folder OUT.work, synced, then renamed."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from roleq_cli.checkpoint.destinations import check_output
+from roleq_cli.checkpoint.manifest import write_manifest
+from roleq_cli.errors import RoleqError, os_errors
+
+_LOCK, _NEW, _OLD, _DISCARDED, _STATE = "roleq.lock", "new", "old", "discarded", "state"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`path` becomes the output. A long job's `state` outlives a failure, and is removed on success."""
+
+    path: Path
+    state: Path
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Put a file's data, or a folder's list of names, on the disk."""
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked(work: Path, output: Path) -> Iterator[None]:
+    if work.is_symlink() or (work.exists() and not (work / _LOCK).exists() and any(work.iterdir())):
+        raise RoleqError(f"{work}: is needed as a work folder, but roleq did not make it.")
+    work.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(work / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RoleqError(f"{output}: another run of roleq is writing it.") from None
+    try:
+        yield
+    finally:
+        spent = all(path.name == _LOCK for path in work.iterdir())
+        if spent and os.name != "nt":  # once released, it could be another run's
+            (work / _LOCK).unlink()
+        lock.release()
+        with suppress(OSError):
+            work.rmdir()
+
+
+def _tidy(work: Path, target: Path) -> None:
+    """Undo or finish a replacement that was cut short, and drop what was half built."""
+    _remove(work / _DISCARDED)
+    if (work / _OLD).exists():
+        (work / _OLD).rename(work / _DISCARDED if target.exists() else target)
+    _remove(work / _DISCARDED)
+    _remove(work / _NEW)
+
+
+@contextmanager
+def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -> Iterator[Stage]:
+    """Give a place to build the output, and move it to `output` if the block ends well."""
+    with os_errors(output):
+        target = output.resolve()
+        work = target.parent / f"{target.name}.work"
+        if any(path.resolve().is_relative_to(work) for path in inputs):
+            raise RoleqError(f"{work}: is needed as a work folder, but holds an input.")
+        with _locked(work, output):
+            new = work / _NEW
+            try:
+                _tidy(work, target)
+                check_output(output, inputs, folder=folder, force=force)
+                if folder:
+                    new.mkdir()
+                yield Stage(new, work / _STATE)
+                if folder:
+                    write_manifest(new)
+                for path in (*new.rglob("*"), new):
+                    sync(path)
+                check_output(output, inputs, folder=folder, force=force)  # the job may have taken hours
+                if folder and target.exists():
+                    target.rename(work / _OLD)
+                new.replace(target)
+                sync(target.parent)
+                _remove(work / _STATE)
+            finally:
+                _tidy(work, target)

@@ -1,0 +1,46 @@
+"""Progress on standard error: a bar on a terminal, an occasional line elsewhere."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from roleq_cli.commands.terminal import plain, tell
+from roleq_cli.progress import Step
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._on_terminal = sys.stderr.isatty()
+        self._bar: Progress | None = None
+        self._stage = ""
+        self._last_line = time.monotonic()
+
+    def update(self, step: Step) -> None:
+        if self._on_terminal:
+            self._update_bar(step)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES and step.total:
+            self._last_line = time.monotonic()
+            tell("progress", f"{step.stage}, {step.done / step.total:.0%}")
+
+    def _update_bar(self, step: Step) -> None:
+        if step.stage != self._stage or step.done == 0:
+            self.close()
+        if self._bar is None:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._task = self._bar.add_task(plain(step.stage), total=step.total, completed=step.done)
+            self._stage = step.stage
+            self._bar.start()
+        self._bar.update(self._task, completed=step.done)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None

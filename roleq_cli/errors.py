@@ -1,0 +1,39 @@
+"""The one family of errors that the library raises."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class RoleqError(Exception):
+    """A job could not be done. The message is one line, meant for the user."""
+
+
+class BadFileError(RoleqError):
+    """A file can be read, but is damaged or is not what it should be."""
+
+
+class MissingRolesError(RoleqError):
+    """Some matrices have no role. `starter` is a roles file that lists them."""
+
+    def __init__(self, message: str, starter: str) -> None:
+        super().__init__(message)
+        self.starter = starter
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put `subject` before the message of any error that the block raises."""
+    try:
+        yield
+    except RoleqError as error:
+        error.args = (f"{subject} {error}",)
+        raise
+
+
+@contextmanager
+def os_errors(path: object) -> Iterator[None]:
+    """Turn the system's errors into ours, naming `path` if they name no file."""
+    try:
+        yield
+    except OSError as error:
+        raise RoleqError(f"{error.filename or path}: {error.strerror or error}.") from error

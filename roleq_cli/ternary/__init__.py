@@ -1,0 +1,1 @@
+"""Arrays: roles, the exact fit, packing, the ternary matrix and its bits."""
