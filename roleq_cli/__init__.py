@@ -15,6 +15,8 @@ _HOMES = {
     "Step": "progress",
     "TernaryMatrix": "ternary.matrix",
     "account": "checkpoint.accounting",
+    "convert": "conversion.converting",
+    "eval": "evaluation.evaluating",
     "fit": "ternary.fitting",
     "pack_trits": "ternary.packing",
     "quantize": "checkpoint.quantizing",
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
     from roleq_cli.checkpoint.quantizing import quantize as quantize
     from roleq_cli.checkpoint.unpacking import unpack as unpack
     from roleq_cli.checkpoint.verifying import verify as verify
+    from roleq_cli.conversion.converting import convert as convert
     from roleq_cli.errors import MissingRolesError as MissingRolesError
     from roleq_cli.errors import RoleqError as RoleqError
+    from roleq_cli.evaluation.evaluating import eval as eval
     from roleq_cli.progress import Note as Note
     from roleq_cli.progress import Step as Step
     from roleq_cli.ternary.bits import Bits as Bits

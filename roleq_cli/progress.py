@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Step:
-    """`done` of a stage's `total` units of work are finished."""
+    """`done` of a stage's `total` units of work are finished. A `detail` is worth a line of its own."""
 
     stage: str
     done: int
     total: int
+    detail: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from roleq_cli.checkpoint.contents import Description
 from roleq_cli.checkpoint.model_folder import CONFIG, INDEX, WEIGHTS
 from roleq_cli.checkpoint.packed_file import PackedHeader, claims_to_be_packed
-from roleq_cli.checkpoint.sources import Source, open_source
+from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
 from roleq_cli.checkpoint.tensors import TensorSpec
 from roleq_cli.errors import RoleqError, os_errors
 from roleq_cli.ternary.bits import Bits, total_bits
@@ -82,7 +82,10 @@ def total_account(accounts: Iterable[Account]) -> Account:
 
 def account(source: Source) -> Account:
     """Account for a file, a model folder or a model id, packed or not, from its headers alone."""
-    checkpoint = open_source(source, download=False)
+    return account_of(open_source(source, download=False))
+
+
+def account_of(checkpoint: Checkpoint) -> Account:
     header_bytes = sum(file.header_bytes for file in checkpoint.files)
     if not checkpoint.is_packed:
         return Account(checkpoint.label, False, (), tuple(checkpoint.tensors.values()), 0, header_bytes)

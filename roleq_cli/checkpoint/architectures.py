@@ -24,6 +24,7 @@ class Architecture:
     mlp_norm: str = "post_attention_layernorm"
     mlp_readers: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_writer: str = "mlp.down_proj"
+    output_norms: tuple[str, str] | None = None  # after the attention and after the MLP
     transposed: bool = False  # the blocks' matrices are stored [in, out]
 
     # A mixture's module as checkpoints name it, and its experts' gate, up and down matrices.
@@ -61,7 +62,12 @@ class Architecture:
 
 _LLAMA = Architecture()
 _GEMMA = replace(_LLAMA, tied_by_default=True, gain_offset=1)
-_LATER_GEMMA = replace(_GEMMA, mlp_norm="pre_feedforward_layernorm", fixed_stream="norms with gains follow its writers")
+_LATER_GEMMA = replace(
+    _GEMMA,
+    mlp_norm="pre_feedforward_layernorm",
+    output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    fixed_stream="norms with gains follow its writers",
+)
 
 ARCHITECTURES = {
     "llama": _LLAMA,

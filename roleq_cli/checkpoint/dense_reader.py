@@ -82,20 +82,15 @@ class DenseReader:
         rotation, kept = self.packed.contents.rotation, self.packed.kept
         assert rotation is not None
         forward, inverse = self._rotation
-        described = self.packed.contents.by_tensor.get(name)
-        matrix = self.packed.matrix(described[0]) if described else None
-        transposed = matrix is not None and matrix.layout.transposed
-        if name in rotation.readers:
-            gain = float_values(kept[rotation.readers[name]]) + rotation.gain_offset
-            left = (gain[:, None] * inverse).T
-        elif name in rotation.writers:
-            left = forward
-        else:
+        reads = name in rotation.readers
+        if not reads and name not in rotation.writers:
             yield np.full(kept[name].shape, 1.0 - rotation.gain_offset)
             return
-        if (name in rotation.readers) == transposed:  # the stream runs down the stored columns
-            yield left @ (matrix.dense() if matrix else float_values(kept[name]))
-        elif matrix:
-            yield from (matrix.dense(rows) @ left.T for rows in row_runs(matrix))
-        else:
-            yield float_values(kept[name]) @ left.T
+        left = inverse.T * (float_values(kept[rotation.readers[name]]) + rotation.gain_offset) if reads else forward
+        if name in kept:
+            yield float_values(kept[name]) @ left.T if reads else left @ float_values(kept[name])
+        for matrix in map(self.packed.matrix, self.packed.contents.by_tensor.get(name, ())):
+            if reads == matrix.layout.transposed:  # the stream runs down the stored columns
+                yield left @ matrix.dense()
+            else:
+                yield from (matrix.dense(rows) @ left.T for rows in row_runs(matrix))

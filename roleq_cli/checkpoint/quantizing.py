@@ -85,7 +85,7 @@ def _quantize_one(source: Checkpoint, output: Path, run: _Run) -> Quantization:
             if source.is_folder:
                 copy_companions(plan.source.path, stage.path, marked_as_packed(plan.source.config))
     if source.architecture:
-        run.progress(Note("a fit without data does not keep a language model usable."))
+        run.progress(Note("a fit without data does not keep a language model usable; `roleq convert` does."))
     return Quantization(source.label, source.size, output, planned_account(output, plan.header), losses)
 
 

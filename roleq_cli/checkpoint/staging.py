@@ -42,6 +42,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _work_folder(output: Path) -> Path:
+    target = output.resolve()
+    return target.parent / f"{target.name}.work"
+
+
+def work_bytes(output: Path) -> int:
+    """How much a long job has saved so far."""
+    return sum(path.stat().st_size for path in (_work_folder(output) / _STATE).rglob("*"))
+
+
 @contextmanager
 def _locked(work: Path, output: Path) -> Iterator[None]:
     if work.is_symlink() or (work.exists() and not (work / _LOCK).exists() and any(work.iterdir())):
@@ -76,8 +86,7 @@ def _tidy(work: Path, target: Path) -> None:
 def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -> Iterator[Stage]:
     """Give a place to build the output, and move it to `output` if the block ends well."""
     with os_errors(output):
-        target = output.resolve()
-        work = target.parent / f"{target.name}.work"
+        target, work = output.resolve(), _work_folder(output)
         if any(path.resolve().is_relative_to(work) for path in inputs):
             raise RoleqError(f"{work}: is needed as a work folder, but holds an input.")
         with _locked(work, output):

@@ -23,7 +23,10 @@ class ProgressDisplay:
     def update(self, step: Step) -> None:
         if self._on_terminal:
             self._update_bar(step)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES and step.total:
+        if step.detail:
+            self._last_line = time.monotonic()
+            tell("progress", step.detail)
+        elif not self._on_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES and step.total:
             self._last_line = time.monotonic()
             tell("progress", f"{step.stage}, {step.done / step.total:.0%}")
 

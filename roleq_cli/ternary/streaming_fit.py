@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from roleq_cli.ternary.bits import TRITS_PER_BYTE, Layout, payload_bytes
+from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.kernels.coding import encode
 from roleq_cli.ternary.kernels.joint_planes import fit_joint_planes
 from roleq_cli.ternary.kernels.magnitudes import LANES, LONGEST_INTEGER_UNIT
@@ -121,3 +122,19 @@ def threshold_rule_loss(weights: Weights, axis: Axis, workers: Workers) -> Loss:
         _each_unit(threshold_rule_losses, block, axis, workers, (weights.float_type.layout,), (losses,))
         total += _total_loss(weights, losses)
     return total
+
+
+class VectorFit:
+    """The scales of one float32 or float64 unit at a time, for callers whose next unit depends on the last."""
+
+    def __init__(self, length: int, dtype: np.dtype) -> None:
+        self._kind = FloatType(dtype.name)
+        self._magnitudes, self._losses = np.zeros(length + -length % LANES), np.zeros((3, 1))
+
+    def scales(self, unit: np.ndarray, planes: int) -> np.ndarray:
+        keys, levels = frozen(unit.view(self._kind.key_dtype)[None]), ((3**planes - 1) // 2, 1)
+        scale_keys = np.zeros((planes, 1), np.int64)
+        outputs = (np.empty(levels, keys.dtype), np.empty(levels, np.uint8), scale_keys, self._losses)
+        unit_kernel = fit_one_plane if planes == 1 else fit_joint_planes
+        unit_kernel(keys, False, 0, 1, self._kind.layout, FloatType.FLOAT64.layout, self._magnitudes, *outputs)
+        return scale_keys.view(np.float64)[:, 0]

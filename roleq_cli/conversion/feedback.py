@@ -1,0 +1,130 @@
+"""Stage 2: error feedback (GPTQ). Columns are rounded in turn, and later ones make up for earlier errors.
+
+With H = U·D·Uᵀ and U unit upper triangular, column j is rounded from w_j + Σ_{k<j} (w_k − q_k) · U[k, j].
+That is GPTQ's update exactly, and needs one Cholesky factorisation and no inverse.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roleq_cli.conversion.rounding_kernel import round_column
+from roleq_cli.ternary.fitting import fit
+from roleq_cli.ternary.roles import Axis
+from roleq_cli.ternary.streaming_fit import VectorFit
+
+BATCH_COLUMNS = 128
+_CROSS_TURNS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """A damped Hessian, with its columns' order by falling diagonal and its factor R·Rᵀ in that order."""
+
+    hessian: Tensor
+    order: Tensor
+    factor: Tensor
+
+    @staticmethod
+    def of(hessian: Tensor, damping: float) -> "Curvature | None":
+        """Damps `hessian` in place. None if it is still not positive definite."""
+        hessian.diagonal().add_(damping * hessian.diagonal().mean())
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        backward = order.flip(0)
+        lower, failure = torch.linalg.cholesky_ex(hessian[backward[:, None], backward])
+        return None if failure else Curvature(hessian, order, lower.flip(0, 1))
+
+    def solve(self, right: Tensor) -> Tensor:
+        """H⁻¹ · right."""
+        half_solved = torch.linalg.solve_triangular(self.factor, right[self.order], upper=True)
+        return torch.linalg.solve_triangular(self.factor.T, half_solved, upper=False)[self.order.argsort()]
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """Trits [planes, out, in], scales [planes, units], and any scales of the other axis."""
+
+    trits: Tensor
+    scales: Tensor
+    cross: Tensor | None
+
+
+def _row_scales(weight: Tensor, depths: Tensor) -> np.ndarray:
+    """Each row's data-free scales, for as many planes as it has."""
+    rows = weight.cpu().numpy()
+    scales = np.zeros((int(depths.max()), len(rows)), rows.dtype)
+    for depth in depths.unique().tolist():
+        chosen = (depths == depth).numpy()
+        fitted = fit(rows[chosen], "reader", planes=depth, threads=torch.get_num_threads())
+        scales[:depth, chosen] = [fitted.scales(plane) for plane in range(depth)]
+    return scales
+
+
+def _sizes(weight: Tensor, dim: int) -> Tensor:
+    """The norms along a dimension, relative to their mean."""
+    norms = weight.norm(dim=dim)
+    return (norms / norms.mean()).nan_to_num(1.0).clamp_min(1e-2)
+
+
+class _RowUnits:
+    """Rounds a column to scales that each row was given beforehand, times one of its own if there are cross scales."""
+
+    def __init__(self, weight: Tensor, depths: Tensor, cross: bool) -> None:
+        self.scales = _row_scales(weight / _sizes(weight, 0) if cross else weight, depths)
+        self.cross = np.ones(weight.shape[1], self.scales.dtype) if cross else None
+        self._norm = float(weight.norm()) / weight.shape[1] ** 0.5
+
+    def round(self, column: int, values: np.ndarray, trits: np.ndarray, rounded: np.ndarray) -> None:
+        if self.cross is None or not values.any() or not self._norm:
+            return round_column(values, self.scales, trits, rounded)
+        scale = float(np.linalg.norm(values)) / self._norm
+        for _ in range(_CROSS_TURNS):
+            round_column(values / scale, self.scales, trits, rounded)
+            scale = float(values @ rounded / (rounded @ rounded)) if rounded.any() else scale
+        self.cross[column] = scale
+        rounded *= scale
+
+
+class _ColumnUnits:
+    """Gives a column its exact or joint fit when its turn comes, after dividing out any cross scales."""
+
+    def __init__(self, weight: Tensor, depths: Tensor, cross: bool) -> None:
+        dtype, self._depths = weight[:1].cpu().numpy().dtype, depths.tolist()
+        self.scales = np.zeros((max(self._depths), weight.shape[1]), dtype)
+        self.cross = _sizes(weight / _sizes(weight, 0), 1).cpu().numpy() if cross else None
+        self._each_row = np.ones(len(weight), dtype) if self.cross is None else self.cross
+        self._fit = VectorFit(len(weight), dtype)
+
+    def round(self, column: int, values: np.ndarray, trits: np.ndarray, rounded: np.ndarray) -> None:
+        depth = self._depths[column]
+        self.scales[:depth, column] = self._fit.scales(values / self._each_row, depth)
+        round_column(values, self.scales[:depth, column, None] * self._each_row, trits[:depth], rounded)
+
+
+def round_matrix(weight: Tensor, curvature: Curvature | None, axis: Axis, depths: Tensor, cross: bool) -> Rounding:
+    """Round `[out, in]` weights, each unit to its number of planes. Without a curvature, no error is fed back."""
+    units = (_RowUnits if axis is Axis.ROW else _ColumnUnits)(weight, depths, cross)
+    order = curvature.order if curvature else torch.arange(weight.shape[1], device=weight.device)
+    errors = weight.T[order].contiguous()  # a column's weights until it is rounded, and then its error
+    trits = np.zeros((len(order), int(depths.max()), len(weight)), np.int8)
+    rounded = np.empty(len(weight), units.scales.dtype)
+    for start in range(0, len(order), BATCH_COLUMNS):
+        batch = slice(start, start + BATCH_COLUMNS)
+        values, own, within = errors[batch].clone(), errors[batch].cpu(), None
+        if curvature:
+            shares = curvature.factor[: batch.stop, batch] / curvature.factor.diagonal()[batch]
+            values.addmm_(shares[:start].T, errors[:start])
+            within = shares[start:].T.contiguous().cpu()
+        values = values.cpu()
+        targets, left = values.numpy(), own.numpy()
+        for place, column in enumerate(order[batch].tolist()):
+            if within is not None and place:
+                values[place].addmv_(own[:place].T, within[place, :place])
+            units.round(column, targets[place], trits[column], rounded)
+            left[place] -= rounded
+        errors[batch] = own
+    cross_scales = None if units.cross is None else torch.from_numpy(units.cross).to(weight.device)
+    planes, scales = torch.from_numpy(trits).permute(1, 2, 0), torch.from_numpy(units.scales)
+    return Rounding(planes.to(weight.device).contiguous(), scales.to(weight.device), cross_scales)

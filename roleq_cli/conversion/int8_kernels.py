@@ -1,0 +1,47 @@
+"""The passes on either side of an 8-bit product, each fused with its scales and their gradient."""
+
+import numpy as np
+
+from roleq_cli.ternary.kernels.compiling import summing_kernel
+from roleq_cli.ternary.kernels.scalars import as_float
+
+
+@summing_kernel
+def round_rows(
+    values: np.ndarray, scales: np.ndarray, partner: np.ndarray, out: np.ndarray, steps: np.ndarray, dots: np.ndarray
+) -> None:
+    """out · steps ≈ values · scales, with a step for each row. If `dots` has room, dots += Σ values · partner."""
+    scaled = np.empty(len(scales), np.float32)
+    bits = scaled.view(np.uint32)
+    for row in range(len(values)):
+        line, rounded, largest = values[row], out[row], np.uint32(1 << 24)
+        for i in range(len(line)):
+            scaled[i] = line[i] * scales[i]
+        for i in range(len(line)):  # a maximum of integers runs in vector lanes, and one of floats does not
+            largest = max(largest, np.uint32(bits[i] & np.uint32(0x7FFFFFFF)))
+        steps[row] = as_float(largest) / np.float32(127)
+        inverse = np.float32(1) / steps[row]
+        for i in range(len(line)):
+            rounded[i] = np.int32(np.rint(scaled[i] * inverse))
+        if len(dots):
+            other = partner[row]
+            for i in range(len(line)):
+                dots[i] += line[i] * other[i]
+
+
+@summing_kernel
+def rescale_rows(
+    sums: np.ndarray, steps: np.ndarray, scales: np.ndarray, partner: np.ndarray, dots: np.ndarray
+) -> None:
+    """Turn int32 sums into float32 sums · steps · scales in place. If `dots` has room, dots += Σ result · partner."""
+    scaled = np.empty(len(scales), np.float32)
+    for row in range(len(sums)):
+        line, step, result = sums[row], steps[row], sums[row].view(np.float32)
+        for i in range(len(line)):
+            scaled[i] = np.float32(line[i]) * step * scales[i]
+        for i in range(len(line)):
+            result[i] = scaled[i]
+        if len(dots):
+            other = partner[row]
+            for i in range(len(line)):
+                dots[i] += scaled[i] * other[i]

@@ -1,0 +1,88 @@
+"""The modules that hold a model's matrices during a conversion."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from roleq_cli.conversion.codes import Codes
+from roleq_cli.conversion.products import Arithmetic, DenseProduct, TritProduct
+from roleq_cli.ternary.hadamard import hadamard
+from roleq_cli.ternary.roles import Axis
+
+
+class Dense(nn.Module):
+    """A frozen float matrix."""
+
+    def __init__(self, weight: Tensor, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self.weight, self.arithmetic = weight.to(arithmetic.device), arithmetic
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return DenseProduct.apply(inputs, self.weight, self.arithmetic)
+
+
+class Ternary(nn.Module):
+    """Frozen trits, with the logarithms of their scales as parameters."""
+
+    def __init__(self, codes: Codes, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        device, length = arithmetic.device, codes.trits.shape[1 - codes.unit_dim]
+        self._codes, self.arithmetic = replace(codes, trits=codes.trits.to(device)), arithmetic
+        self._further = torch.cat(codes.covered())[len(codes.depths) :].to(device)
+        self.log_scales = nn.Parameter(codes.scales.to(device).log())
+        has_cross = codes.cross is not None
+        self.log_cross = nn.Parameter(
+            (torch.ones(length) if codes.cross is None else codes.cross).to(device).log(), has_cross
+        )
+
+    def codes(self) -> Codes:
+        cross = None if self._codes.cross is None else self.log_cross.detach().exp()
+        return replace(self._codes, scales=self.log_scales.detach().exp(), cross=cross)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        trits, further = self._codes.trits, self._further
+        if self._codes.axis is Axis.COLUMN:
+            if len(further):
+                inputs = torch.cat((inputs, inputs.gather(1, further.expand(len(inputs), -1))), dim=1)
+            return TritProduct.apply(inputs, self.log_scales, trits, self.log_cross, self.arithmetic)
+        outputs = TritProduct.apply(inputs, self.log_cross, trits, self.log_scales, self.arithmetic)
+        if not len(further):
+            return outputs
+        first, rest = outputs.split((len(self._codes.depths), len(further)), dim=1)
+        return first.scatter_add(1, further.expand(len(inputs), -1), rest)
+
+
+class Slot(nn.Module):
+    """A matrix's place in the model: the Hadamard before it, its bias, and a tap to watch its inputs."""
+
+    def __init__(self, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.bias = bias
+        self.hadamard = 0
+        self.layer: nn.Module = nn.Identity()
+        self.tap: Callable[[Tensor], object] | None = None
+
+    def product(self, rows: Tensor) -> Tensor:
+        """For inputs as the tap sees them."""
+        return self.layer(rows) if self.bias is None else self.layer(rows) + self.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if self.hadamard:
+            rows = hadamard(rows, self.hadamard)
+        if self.tap:
+            self.tap(rows)
+        return self.product(rows).reshape(*inputs.shape[:-1], -1)
+
+
+class Lookup(nn.Module):
+    """A frozen embedding of any float type that gives float32."""
+
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor, self.weight = factor, torch.empty(0)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.weight[tokens].float() * self.factor

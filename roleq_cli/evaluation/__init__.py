@@ -1,0 +1,1 @@
+"""Scoring models, packed or not."""

@@ -1,0 +1,151 @@
+"""`eval`: models side by side."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roleq_cli.checkpoint.accounting import account_of
+from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
+from roleq_cli.errors import RoleqError, about, os_errors
+from roleq_cli.evaluation.loading import load_dense
+from roleq_cli.evaluation.scoring import Predictions, predict, score
+from roleq_cli.evaluation.tasks import TaskScore, TaskSet
+from roleq_cli.progress import Note, Progress, counter, silent
+from roleq_cli.runtime.devices import choose_device, torch_job
+from roleq_cli.runtime.skeleton import load_tokenizer, model_config
+
+DEFAULT_CONTEXT = 2048
+MAX_TEXT_BYTES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One model's scores. For a packed model `bits_per_weight` is that of its blocks' matrices."""
+
+    model: str
+    packed: bool
+    bits_per_weight: float | None
+    file_bytes: int
+    windows: int | None = None
+    context: int | None = None
+    perplexity: float | None = None
+    kl_divergence: float | None = None
+    top_token_agreement: float | None = None
+    tasks: dict[str, TaskScore] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Text:
+    path: Path
+    content: str
+    windows: int | None
+    context: int | None
+
+    @staticmethod
+    def read(path: Path, windows: int | None, context: int | None) -> "_Text":
+        with os_errors(path), path.open(encoding="utf-8-sig") as file:
+            try:
+                content = "" if path.stat().st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES)
+            except UnicodeError:
+                content = ""
+        if not content or "\0" in content:
+            raise RoleqError(f"{path}: is not text in UTF-8 of 1 to {MAX_TEXT_BYTES:,} bytes.")
+        return _Text(path, content, windows, context)
+
+    def cut(self, source: Checkpoint, tokenizer: Any, progress: Progress) -> Tensor:
+        """Whole windows that do not overlap, from the text tokenized once."""
+        config = model_config(source).get_text_config()
+        longest = getattr(config, "max_position_embeddings", None) or self.context or DEFAULT_CONTEXT
+        if (context := self.context or min(DEFAULT_CONTEXT, longest)) > longest:
+            raise RoleqError(f"{source.label}: has a context of {longest:,} tokens, and --context is {context:,}.")
+        tokens = torch.tensor(tokenizer(self.content).input_ids, dtype=torch.long)
+        if not (count := len(tokens) // context):
+            raise RoleqError(
+                f"{self.path}: has {len(tokens):,} tokens, fewer than one window of {context:,}; lower --context."
+            )
+        if tokens.max() >= config.vocab_size:
+            raise RoleqError(f"{source.label}: its tokenizer gives tokens that the model does not have.")
+        if self.windows and count < self.windows:
+            progress(Note(f"{self.path}: has only {count:,} whole windows of {context:,} tokens."))
+        return tokens[: min(count, self.windows or count) * context].view(-1, context)
+
+
+@dataclass
+class _Run:
+    text: _Text | None
+    tasks: TaskSet | None
+    device: torch.device
+    progress: Progress
+    original: Predictions | None = None
+
+    def evaluate(self, source: Checkpoint, is_original: bool = False) -> Evaluation:
+        model_config(source)
+        if (tokenizer := load_tokenizer(source)) is None:
+            raise RoleqError(f"{source.label}: has no tokenizer.")
+        windows = self.text.cut(source, tokenizer, self.progress) if self.text else None
+        if self.original and windows is not None and not torch.equal(windows, self.original.windows):
+            raise RoleqError(f"{source.label}: cuts the text into other tokens or windows than the original does.")
+        model, account, figures = load_dense(source, self.device), account_of(source), {}
+        with about(f"{source.label}:"):
+            if windows is not None:
+                predictions = predict(model, windows, counter(self.progress, f"scoring {source.label}", len(windows)))
+                self.original = predictions if is_original else self.original
+                figures = {"windows": len(windows), "context": windows.shape[1]} | vars(
+                    score(predictions, self.original)
+                )
+            tasks = self.tasks.run(model, tokenizer, self.progress) if self.tasks else {}
+        bits = account.block_bits_per_weight or account.bits_per_weight or account.file_bits_per_weight
+        return Evaluation(source.label, account.packed, bits, account.file_bytes, tasks=tasks, **figures)
+
+
+def evaluate_each(
+    models: Sequence[Source],
+    *,
+    text: Source | None = None,
+    windows: int | None = None,
+    context: int | None = None,
+    tasks: str | Sequence[str] | None = None,
+    limit: int | None = None,
+    against: Source | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    progress: Progress = silent,
+) -> Iterator[Evaluation | RoleqError]:
+    """Each model's scores or its error, with one model in memory at a time; then the original's scores."""
+    if text is None and not tasks:
+        raise RoleqError("give --text FILE, --tasks NAMES or both, to say what the models are scored on.")
+    if any(value is not None and value < least for value, least in ((windows, 1), (context, 2), (limit, 1))):
+        raise RoleqError("windows and limit must be at least 1, and context at least 2.")
+    content = None if text is None else _Text.read(Path(text), windows, context)
+    run = _Run(content, TaskSet(tasks, limit) if tasks else None, choose_device(device), progress)
+    with torch_job(threads):
+        original = None if against is None else open_source(against)
+        unlisted = baseline = run.evaluate(original, is_original=True) if original else None
+        for model in models:
+            try:
+                with os_errors(model):
+                    source = open_source(model)
+                    if original and baseline and source.path.samefile(original.path):
+                        result, unlisted = baseline, None
+                    else:
+                        result = run.evaluate(source)
+            except RoleqError as error:
+                yield error
+            else:
+                yield result
+        if unlisted:
+            yield unlisted
+
+
+def eval(models: Source | Sequence[Source], **options: Any) -> list[Evaluation]:
+    """Score one model or several, with the options of `evaluate_each`. The first failure raises."""
+    results = []
+    for result in evaluate_each(models if isinstance(models, list | tuple) else [models], **options):  # type: ignore[list-item]
+        if isinstance(result, RoleqError):
+            raise result
+        results.append(result)
+    return results

@@ -1,0 +1,51 @@
+"""Any causal language model, packed or not, as an ordinary float32 transformers model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from roleq_cli.checkpoint.dense_reader import DenseReader
+from roleq_cli.checkpoint.integrity import check_data
+from roleq_cli.checkpoint.screening import refuse_quantized
+from roleq_cli.checkpoint.sources import Checkpoint
+from roleq_cli.checkpoint.tensors import FLOAT_NAMES
+from roleq_cli.errors import RoleqError
+from roleq_cli.runtime.skeleton import model_config, quiet_transformers, transformers_errors
+from roleq_cli.ternary.float_types import FloatType
+from roleq_cli.ternary.workers import Workers
+
+
+def _float_tensors(source: Checkpoint) -> dict[str, torch.Tensor]:
+    with Workers(torch.get_num_threads()) as workers:
+        if source.is_packed:
+            check_data(source.packed, workers)
+            reader = DenseReader(source.packed, FloatType.FLOAT32, workers)
+            parts = [(spec, reader.chunks(name)) for name, spec in reader.specs.items()]
+        else:
+            refuse_quantized(source)
+            parts = [(tensor, tensor.chunks()) for tensor in source.tensors.values()]
+        tensors = {}
+        for spec, chunks in parts:
+            if spec.dtype in FLOAT_NAMES and spec.elements:
+                data = torch.from_numpy(np.concatenate([chunk.ravel().view(np.uint8) for chunk in chunks]))
+                tensors[spec.name] = data.view(getattr(torch, FLOAT_NAMES[spec.dtype])).reshape(spec.shape).float()
+    return tensors
+
+
+def load_dense(source: Checkpoint, device: torch.device) -> Any:
+    """Refuses a model that would run with any weights left random."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = model_config(source)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise RoleqError(f"{source.label}: a {source.model_type!r} is not a causal language model.")
+    with transformers_errors(f"{source.label}: transformers cannot load it"), quiet_transformers():
+        model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            None, config=config, state_dict=_float_tensors(source), dtype=torch.float32, output_loading_info=True
+        )
+    if report["missing_keys"]:
+        raise RoleqError(
+            f"{source.label}: has no tensor {min(report['missing_keys'])!r}, which its architecture needs."
+        )
+    return model.to(device).eval()

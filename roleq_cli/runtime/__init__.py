@@ -1,0 +1,1 @@
+"""Running packed models. Nothing here knows how their codes were chosen."""

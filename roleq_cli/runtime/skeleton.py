@@ -1,0 +1,105 @@
+"""A transformers model without weights, made ready for other modules to hold its matrices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from roleq_cli.checkpoint.anatomy import Anatomy
+from roleq_cli.checkpoint.sources import Checkpoint
+from roleq_cli.errors import RoleqError
+from roleq_cli.runtime.modules import Expert, Experts
+
+
+@contextmanager
+def transformers_errors(subject: str) -> Iterator[None]:
+    """transformers raises errors of every kind for a file that it cannot use."""
+    try:
+        yield
+    except (RoleqError, MemoryError):
+        raise
+    except Exception as error:
+        raise RoleqError(f"{subject}: {' '.join(str(error).split())[:300] or type(error).__name__}") from error
+
+
+def model_config(source: Checkpoint) -> Any:
+    """The config as transformers' own class for it. A model's remote code is never run."""
+    from transformers import CONFIG_MAPPING
+
+    if source.model_type not in CONFIG_MAPPING:
+        raise RoleqError(f"{source.label}: is not a model folder of a type that transformers has built in.")
+    settings = {k: v for k, v in (source.config or {}).items() if k not in ("quantization_config", "auto_map")}
+    with transformers_errors(f"{source.label}: its config is not valid"):
+        return CONFIG_MAPPING[source.model_type].from_dict(settings)
+
+
+def load_tokenizer(source: Checkpoint) -> Any:
+    """The model's tokenizer, or None if it has no tokenizer files."""
+    from transformers import AutoTokenizer
+
+    if not any((source.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    with transformers_errors(f"{source.label}: its tokenizer does not load"):
+        return AutoTokenizer.from_pretrained(source.path, trust_remote_code=False, model_max_length=1 << 60)
+
+
+def empty_model(config: Any) -> Any:
+    """Parameters are on the meta device; buffers, such as RoPE's frequencies, are real."""
+    from transformers import AutoModelForCausalLM
+
+    def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
+        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return AutoModelForCausalLM.from_config(config, dtype="float32", trust_remote_code=False).eval()
+
+
+def check_matrices(model: nn.Module, anatomy: Anatomy) -> None:
+    """Refuse matrices that are not those which the config describes."""
+    blocks = len(model.get_submodule(anatomy.path(anatomy.architecture.blocks)))  # type: ignore[arg-type]
+    if 2 * blocks != len(anatomy.halves):
+        raise RoleqError(f"holds {len(anatomy.halves) // 2} blocks, and its config says {blocks}.")
+    wanted = {
+        name: model.get_parameter(anatomy.path(f"{anatomy.architecture.embedding}.weight")).shape
+        for name in (anatomy.embedding, anatomy.head)
+    }
+    for half in anatomy.halves:
+        if not half.is_mixture:
+            wanted |= {site.name: model.get_parameter(f"{site.path}.weight").shape for site in half.sites}
+            continue
+        experts, width, hidden = model.get_parameter(f"{half.module}.experts.down_proj").shape
+        if experts != len(half.branches):
+            raise RoleqError(f"holds {len(half.branches)} experts in {half.module!r}, and its config says {experts}.")
+        for branch in half.branches:
+            stack = () if branch.writer.member is None else (experts,)
+            wanted |= {site.name: (*stack, 2 * hidden // len(branch.readers), width) for site in branch.readers}  # type: ignore[misc]
+            wanted[branch.writer.name] = (*stack, width, hidden)  # type: ignore[assignment]
+    for name, shape in wanted.items():
+        if tuple(shape) != anatomy.shapes[name]:
+            raise RoleqError(f"{name!r} has the shape {list(anatomy.shapes[name])}, and its config says {list(shape)}.")
+
+
+def separate_experts(model: nn.Module, anatomy: Anatomy) -> None:
+    """Give every expert's matrices the module paths that the anatomy names."""
+    for half in anatomy.halves:
+        if half.is_mixture:
+            activation: Any = model.get_submodule(f"{half.module}.experts").act_fn
+            experts = Experts(Expert(len(branch.readers), activation) for branch in half.branches)
+            model.set_submodule(f"{half.module}.experts", experts)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its own progress bars and reports, since we check what they would say."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
