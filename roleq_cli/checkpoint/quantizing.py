@@ -37,26 +37,32 @@ class Quantization:
         return None if self.losses is None else sum(self.losses, Loss()).error
 
 
-def _write(plan: Plan, path: Path, threads: int | None, progress: Progress) -> tuple[Loss, ...]:
-    from roleq_cli.ternary.kernels.compiling import announcing_compilation
-    from roleq_cli.ternary.streaming_fit import fit_pieces
+def _copy_kept(plan: Plan, writer: PackedWriter) -> None:
+    for tensor in plan.kept:
+        for chunk in tensor.chunks():
+            writer.append(tensor.name, chunk)
 
+
+def _write(plan: Plan, path: Path, threads: int | None, progress: Progress) -> tuple[Loss, ...]:
     contents, losses = plan.header.contents, []
     advance = counter(progress, "quantizing", sum(m.layout.shape[0] * m.layout.shape[1] for m in contents.matrices))
-    with PackedWriter(path, plan.header) as writer, Workers(threads) as workers, announcing_compilation(progress):
-        for tensor in plan.kept:
-            for chunk in tensor.chunks():
-                writer.append(tensor.name, chunk)
-        for matrix in contents.matrices:
-            tensor, (planes, _), loss = (plan.source.tensors[matrix.name], matrix.specs(contents.separator), Loss())
-            with about(f"{tensor.path}: {matrix.title!r}"):
-                for piece in fit_pieces(tensor.weights(matrix.member or 0), matrix.layout, workers):
-                    for plane, payload, scales in zip(planes, piece.payloads, piece.scale_keys, strict=True):
-                        writer.append(plane.payload.name, payload)
-                        writer.append(plane.scales.name, scales)
-                    loss += piece.loss
-                    advance(piece.weights)
-            losses.append(loss)
+    with PackedWriter(path, plan.header) as writer, Workers(threads) as workers:
+        copying = workers.submit(_copy_kept, plan, writer)  # while numba is imported, which takes as long
+        from roleq_cli.ternary.kernels.compiling import announcing_compilation
+        from roleq_cli.ternary.streaming_fit import fit_pieces
+
+        copying.result()
+        with announcing_compilation(progress):
+            for matrix in contents.matrices:
+                tensor, (planes, _), loss = plan.source.tensors[matrix.name], matrix.specs(contents.separator), Loss()
+                with about(f"{tensor.path}: {matrix.title!r}"):
+                    for piece in fit_pieces(tensor.weights(matrix.member or 0), matrix.layout, workers):
+                        for plane, payload, scales in zip(planes, piece.payloads, piece.scale_keys, strict=True):
+                            writer.append(plane.payload.name, payload)
+                            writer.append(plane.scales.name, scales)
+                        loss += piece.loss
+                        advance(piece.weights)
+                losses.append(loss)
         writer.seal()
     return tuple(losses)
 

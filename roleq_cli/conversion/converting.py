@@ -124,6 +124,7 @@ def convert(
         with staged(target, inputs, folder=True, force=force) as stage:
             if missing:
                 plan, network = plan_conversion(open_source(model), recipe, budget, arithmetic, progress)
+            plan.original.check_values()
             work = Work(stage.state, _identity(plan, budget, seed, text), progress)
             job = Job(plan, network, work, seed, progress)
             student = run_stages(job, budget, text, tokenizer)

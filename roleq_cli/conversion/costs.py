@@ -107,6 +107,5 @@ def available_memory(device: torch.device) -> int:
 
 def check_memory(label: str, costs: Costs, device: torch.device) -> None:
     if (free := available_memory(device)) < costs.memory_bytes:
-        raise RoleqError(
-            f"{label}: needs about {costs.memory_bytes / 1e9:.1f} GB of memory, and {device} has {free / 1e9:.1f} GB free."
-        )
+        needed = f"{costs.memory_bytes / 1e9:.1f} GB of memory"
+        raise RoleqError(f"{label}: needs about {needed}, and {device} has {free / 1e9:.1f} GB free.")

@@ -15,7 +15,7 @@ from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.products import Arithmetic
 from roleq_cli.errors import RoleqError, about
 from roleq_cli.progress import Progress
-from roleq_cli.runtime.skeleton import model_config, transformers_errors
+from roleq_cli.runtime.skeleton import model_config, library_errors
 from roleq_cli.ternary.keys import values_of
 
 # Older checkpoints hold masks and frequencies that transformers now computes.
@@ -47,17 +47,20 @@ class Original:
         wide = tensors.DTYPE_BITS[self.source.tensors[self.anatomy.sites[0].name].dtype] > 16
         return torch.float32 if wide else torch.bfloat16
 
+    def check_values(self) -> None:
+        """Refuse a NaN or an infinity now, and not after hours of work."""
+        others = (*self.ends, *(tensor.name for tensor in self.small.values()))
+        for name, member in [*((name, 0) for name in others), *((s.name, s.member) for s in self.anatomy.sites)]:
+            with about(self.source.tensors[name].label):
+                self.source.tensors[name].weights(member or 0).refuse_non_finite()
+
     def read(self, name: str, member: int | None = None) -> Tensor:
-        """A float32 copy of a vector or matrix, which must be finite."""
+        """A float32 copy of a vector or matrix."""
         tensor = self.source.tensors[name]
         weights = tensor.weights(member or 0)
         values = torch.empty(weights.shape)
         for rows in weights.bands():
             values.numpy()[rows] = values_of(weights.read(rows), weights.float_type)
-        if not torch.stack(values.aminmax()).isfinite().all():
-            with about(tensor.label):
-                weights.refuse_non_finite()
-                raise RoleqError("holds a value too large for float32.")
         return values.reshape(tensor.shape[-2:])
 
     def matrix(self, site: Site) -> Tensor:
@@ -71,7 +74,7 @@ def examine(source: Checkpoint, arithmetic: Arithmetic, progress: Progress) -> t
     refuse_quantized(source)
     architecture, config, ties = architecture_of(source), model_config(source), stored_twice(source, progress)
     anatomy = Anatomy(architecture, {name: t.shape for name, t in source.tensors.items() if name not in ties})
-    with transformers_errors(f"{source.label}: transformers cannot build it"), about(f"{source.label}:"):
+    with library_errors(f"{source.label}: transformers cannot build it"), about(f"{source.label}:"):
         if not ties_embeddings(source):
             anatomy.require(HEAD)
             anatomy.require(anatomy.path(f"{architecture.embedding}.weight"))

@@ -12,7 +12,7 @@ from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.conversion.user_text import opening_tokens
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.progress import Step
-from roleq_cli.runtime.skeleton import transformers_errors
+from roleq_cli.runtime.skeleton import library_errors
 
 CACHE_BYTES = 3 << 30
 _MOST_ROWS = 128
@@ -29,7 +29,7 @@ def _chat_opening(tokenizer: Any, label: str) -> list[int]:
     """The tokens up to where a user's first message begins."""
     if tokenizer is None or not tokenizer.chat_template:
         return []
-    with transformers_errors(f"{label}: its chat template fails"):
+    with library_errors(f"{label}: its chat template fails"):
         text = tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
     return tokenizer(text.partition(_MARK)[0], add_special_tokens=False).input_ids
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from roleq_cli.conversion.recipes import Recipe
 from roleq_cli.errors import RoleqError, about, os_errors
 from roleq_cli.progress import Note, Progress
-from roleq_cli.runtime.skeleton import transformers_errors
+from roleq_cli.runtime.skeleton import library_errors
 
 LEAST_WINDOWS = 8
 MAX_RECORD_CHARACTERS = 20_000_000
@@ -57,7 +57,7 @@ def _record_text(place: str, record: Any, tokenizer: Any) -> str:
         raise RoleqError(f"{place} has neither a 'text' string nor a 'messages' list.")
     if not tokenizer.chat_template:
         raise RoleqError(f"{place} has 'messages', but the model has no chat template.")
-    with transformers_errors(f"{place} has messages that the chat template refuses"):
+    with library_errors(f"{place} has messages that the chat template refuses"):
         return tokenizer.apply_chat_template(fields["messages"], tokenize=False).rstrip()
 
 

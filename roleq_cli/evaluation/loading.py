@@ -11,7 +11,7 @@ from roleq_cli.checkpoint.screening import refuse_quantized
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.checkpoint.tensors import FLOAT_NAMES
 from roleq_cli.errors import RoleqError
-from roleq_cli.runtime.skeleton import model_config, quiet_transformers, transformers_errors
+from roleq_cli.runtime.skeleton import model_config, quiet_transformers, library_errors
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.workers import Workers
 
@@ -40,7 +40,7 @@ def load_dense(source: Checkpoint, device: torch.device) -> Any:
     config = model_config(source)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise RoleqError(f"{source.label}: a {source.model_type!r} is not a causal language model.")
-    with transformers_errors(f"{source.label}: transformers cannot load it"), quiet_transformers():
+    with library_errors(f"{source.label}: transformers cannot load it"), quiet_transformers():
         model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
             None, config=config, state_dict=_float_tensors(source), dtype=torch.float32, output_loading_info=True
         )

@@ -13,7 +13,7 @@ from roleq_cli.runtime.modules import Expert, Experts
 
 
 @contextmanager
-def transformers_errors(subject: str) -> Iterator[None]:
+def library_errors(subject: str) -> Iterator[None]:
     """transformers raises errors of every kind for a file that it cannot use."""
     try:
         yield
@@ -30,7 +30,7 @@ def model_config(source: Checkpoint) -> Any:
     if source.model_type not in CONFIG_MAPPING:
         raise RoleqError(f"{source.label}: is not a model folder of a type that transformers has built in.")
     settings = {k: v for k, v in (source.config or {}).items() if k not in ("quantization_config", "auto_map")}
-    with transformers_errors(f"{source.label}: its config is not valid"):
+    with library_errors(f"{source.label}: its config is not valid"):
         return CONFIG_MAPPING[source.model_type].from_dict(settings)
 
 
@@ -40,7 +40,7 @@ def load_tokenizer(source: Checkpoint) -> Any:
 
     if not any((source.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
-    with transformers_errors(f"{source.label}: its tokenizer does not load"):
+    with library_errors(f"{source.label}: its tokenizer does not load"):
         return AutoTokenizer.from_pretrained(source.path, trust_remote_code=False, model_max_length=1 << 60)
 
 

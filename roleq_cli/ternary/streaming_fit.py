@@ -10,7 +10,7 @@ from roleq_cli.ternary.bits import TRITS_PER_BYTE, Layout, payload_bytes
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.kernels.coding import encode
 from roleq_cli.ternary.kernels.joint_planes import fit_joint_planes
-from roleq_cli.ternary.kernels.magnitudes import LANES, LONGEST_INTEGER_UNIT
+from roleq_cli.ternary.kernels.magnitudes import LONGEST_INTEGER_UNIT, new_magnitudes
 from roleq_cli.ternary.kernels.one_plane import fit_one_plane, threshold_rule_losses
 from roleq_cli.ternary.keys import refuse_lost_values
 from roleq_cli.ternary.loss import Loss
@@ -51,7 +51,7 @@ def _each_unit(
     keys = frozen(block)
 
     def work(start: int, stop: int) -> None:
-        magnitudes = np.zeros(length + -length % LANES, np.uint32 if keys.itemsize == 2 else np.float64)
+        magnitudes = new_magnitudes(length, keys.itemsize)
         unit_kernel(keys, axis is Axis.COLUMN, start, stop, *layouts, magnitudes, *outputs)
 
     workers.share(work, units, length)
@@ -129,7 +129,7 @@ class VectorFit:
 
     def __init__(self, length: int, dtype: np.dtype) -> None:
         self._kind = FloatType(dtype.name)
-        self._magnitudes, self._losses = np.zeros(length + -length % LANES), np.zeros((3, 1))
+        self._magnitudes, self._losses = new_magnitudes(length, dtype.itemsize), np.zeros((3, 1))
 
     def scales(self, unit: np.ndarray, planes: int) -> np.ndarray:
         keys, levels = frozen(unit.view(self._kind.key_dtype)[None]), ((3**planes - 1) // 2, 1)

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LEAST_SHARE = 1 << 16  # weights; waking a thread for fewer costs more than it saves
-_SHARES_PER_THREAD = 4
+_SHARES_PER_THREAD = 8
 _MOST_AHEAD = 16
 
 
@@ -42,7 +42,7 @@ class Workers(ThreadPoolExecutor):
         shares = min(self.threads * _SHARES_PER_THREAD, count * weights_each // _LEAST_SHARE)
         if shares < 2 or self.threads == 1:
             return work(0, count)
-        waiting = iter(runs(count, -(-count // shares)))
+        waiting = iter(runs(count, 1 << (count // shares).bit_length()))
 
         def drain() -> None:
             for run in waiting:

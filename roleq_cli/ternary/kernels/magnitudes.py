@@ -14,12 +14,24 @@ from numba.extending import overload
 from roleq_cli.ternary.float_types import FloatLayout
 from roleq_cli.ternary.kernels.compiling import kernel, summing_kernel
 from roleq_cli.ternary.kernels.scalars import as_float, shift_left, shift_right, value_of
+from roleq_cli.ternary.kernels.transposing import SIDE, transpose_square
 
 LONGEST_INTEGER_UNIT = 1 << 18
-LANES = 64  # buffers are padded with zeros to a multiple of this, so that loops have no remainder
+_LANES = 64  # buffers are padded with zeros to a multiple of this, so that loops have no remainder
 _INTEGER_BITS = 21
 _CHUNK = 1 << (32 - _INTEGER_BITS)  # so many integers add up within 32 bits
-_TILE_BYTES = 1 << 18
+_TILE_BYTES = 1 << 19
+
+
+def aligned_zeros(count: int, dtype: type) -> np.ndarray:
+    """Zeros that begin on a cache line, since a vector that straddles two takes twice as long to load."""
+    room = np.zeros(count * np.dtype(dtype).itemsize + 64, np.uint8)
+    start = -room.__array_interface__["data"][0] % 64
+    return room[start : start + len(room) - 64].view(dtype)
+
+
+def new_magnitudes(length: int, key_bytes: int) -> np.ndarray:
+    return aligned_zeros(length + -length % _LANES, np.uint32 if key_bytes == 2 else np.float64)
 
 
 @summing_kernel
@@ -104,7 +116,7 @@ def tally(magnitudes: np.ndarray, threshold: float) -> tuple[float, float]:
 @kernel
 def new_tile(keys: np.ndarray, by_column: bool) -> np.ndarray:
     """Room for as many transposed columns as stay in the cache."""
-    width = min(max(_TILE_BYTES // (keys.shape[0] * keys.itemsize), 8), 128, keys.shape[1])
+    width = min(max(_TILE_BYTES // (keys.shape[0] * keys.itemsize) // SIDE, 1) * SIDE, 128, keys.shape[1])
     # The extra cache line keeps the tile's rows from all falling into one cache set.
     return np.empty((width if by_column else 0, keys.shape[0] + 64 // keys.itemsize), keys.dtype)
 
@@ -117,13 +129,11 @@ def unit_keys(keys: np.ndarray, unit: int, start: int, stop: int, tile: np.ndarr
     place, rows = (unit - start) % len(tile), keys.shape[0]
     if place == 0:
         width = min(len(tile), stop - unit)
-        whole = rows - rows % 8
-        for first in range(0, whole, 8):
-            for column in range(width):
-                for row in range(8):
-                    at = np.uint64(first + row)
-                    tile[np.uint64(column), at] = keys[at, np.uint64(unit + column)]
-        for row in range(whole, rows):
-            for column in range(width):
+        squared_rows, squared_width = rows - rows % SIDE, width - width % SIDE
+        for row in range(0, squared_rows, SIDE):
+            for column in range(0, squared_width, SIDE):
+                transpose_square(keys, row, unit + column, tile, column)
+        for row in range(0 if squared_width < width else squared_rows, rows):
+            for column in range(squared_width if row < squared_rows else 0, width):
                 tile[column, row] = keys[row, unit + column]
     return tile[place, :rows]

@@ -1,0 +1,294 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import roleq_cli
+from roleq_cli import Note, RoleqError, Step
+from roleq_cli.conversion import costs, recipes, work
+from roleq_cli.conversion.own_text import write_calibration
+from roleq_cli.conversion.rotation import rotate
+from roleq_cli.conversion.user_text import read_calibration
+from roleq_cli.progress import silent
+from tests.conversions import BEST, PAPER, convert, float32_job
+from tests.format_reader import read_matrices
+from tests.tiny_models import (
+    VOCABULARY,
+    byte_tokenizer,
+    edit_config,
+    save_tiny_model,
+    sentences,
+    some_tokens,
+    stock_logits,
+)
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_tiny_model(tmp_path / "m", dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def text():
+    Path("text.txt").write_text("\n".join(sentences(40)), "utf-8")
+    return "text.txt"
+
+
+def notes_of(*arguments, **options):
+    events = []
+    convert(*arguments, progress=events.append, **options)
+    return " ".join(event.text for event in events if isinstance(event, Note))
+
+
+def weights_of(folder):
+    return (Path(folder) / "model.safetensors").read_bytes()
+
+
+def test_the_command_converts_a_chat_model_that_stays_one(roleq, model, monkeypatch):
+    monkeypatch.setitem(recipes._PAPER, recipes.Effort.QUICK, PAPER)
+    (model / "README.md").write_text("---\nlicense: mit\n---\nTheir card.\n")
+    ran = roleq("convert", model, "--bits", 2.8, "--effort", "QUICK", "--json")
+    assert all(words in ran.err for words in ("GB of memory", "block 2 of 2, error"))
+    assert roleq("account", "m.roleq", "--json").json["total"] == ran.json["total"]
+    assert ran.json["total"]["file_bytes"] == len(weights_of("m.roleq"))
+    assert roleq("verify", "m.roleq").code == roleq("unpack", "m.roleq").code == 0
+    card = Path("m.roleq/README.md").read_text()
+    assert card.startswith("---\nlicense: mit\n---\n") and card.endswith("Their card.\n") and str(model) not in card
+    assert all(f"{x:.4f}" in card for x in (ran.json["held_out_kl"], ran.json["total"]["block_bits_per_weight"]))
+    unpacked = AutoModelForCausalLM.from_pretrained("m.unpacked")
+    assert unpacked.lm_head.weight is unpacked.model.embed_tokens.weight
+    assert (unpacked.dtype, unpacked.generation_config.eos_token_id) == (torch.bfloat16, 257)
+    assert AutoTokenizer.from_pretrained("m.unpacked").chat_template == byte_tokenizer().chat_template
+    assert not Path("m.roleq.work").exists()
+
+
+@pytest.mark.parametrize(("bits", "end_planes"), [(1.95, 3), (2.2, 3), (3.0, 4), (5.5, 4)])
+@pytest.mark.parametrize("recipe", [PAPER, BEST], ids=["paper", "best"])
+def test_the_bits_are_at_most_the_budget_and_near_it(model, text, bits, end_planes, recipe):
+    account = convert(model, bits=bits, calibration=text, recipe=recipe, skip="distillation").account
+    tensors = load_file("out/model.safetensors")
+    ours = [t for name, t in tensors.items() if "_proj.weight" in name]
+    stored = 8 * sum(t.nbytes for t in ours) / (2 * 48 * (48 + 24 + 24 + 48 + 3 * 80))
+    assert bits - 0.02 <= stored == account.block_bits_per_weight <= bits
+    assert len(account.matrices[0].layout.plane_units) == end_planes
+
+
+def test_a_size_limits_the_whole_output_and_the_least_is_named(model, text):
+    with pytest.raises(RoleqError, match="the least that can") as refusal:
+        convert(model, size="1kB")
+    least = int(str(refusal.value).rpartition("(")[2].split()[0].replace(",", ""))
+    for size in (least, least + 7000):
+        convert(model, size=size, calibration=text, force=True)
+        assert size - 110 <= len(weights_of("out")) <= size  # 0.02 bits of 41,472 weights
+
+
+def test_too_few_bits_are_refused_with_a_number_that_works(roleq, model):
+    least = roleq("convert", model, "--bits", 1.6).refused("the least that can").split()[-1].rstrip(".")
+    assert roleq("convert", model, "--bits", least, "--dry-run").code == 0
+    roleq("convert", model, "--bits", float(least) - 1e-4).refused("cannot be met")
+    roleq("convert", model, "--bits", 2, "--size", "1GB").refused("not both")
+    roleq("convert", model, "--size", "big").refused("500MB")
+    assert [path.name for path in Path().iterdir()] == ["m"]
+
+
+def test_three_planes_are_the_most_and_one_is_all_without_that_stage(model, text):
+    for options, planes in (({}, 3), ({"skip": ["planes"]}, 1)):
+        account = convert(model, bits=9, calibration=text, force=True, **options).account
+        assert all(m.layout.plane_units == (m.layout.units,) * planes for m in account.matrices if m.in_block)
+
+
+def test_each_stage_can_be_skipped_and_feedback_and_distillation_help(model, text):
+    recipe = replace(PAPER, steps=30, rate=1e-2)
+    whole = convert(model, "whole", calibration=text, recipe=recipe).held_out_kl
+    for stage in recipes.Stage:
+        without = convert(model, stage.value, calibration=text, recipe=recipe, skip=[stage]).held_out_kl
+        assert weights_of(stage.value) != weights_of("whole")
+        assert stage in ("rotation", "refit") or without > whole
+
+
+def test_drift_correction_brings_the_student_nearer(model, text):
+    plain, corrected = (
+        convert(model, calibration=text, force=True, recipe=replace(PAPER, drift_correction=on), skip="distillation")
+        for on in (False, True)
+    )
+    assert corrected.held_out_kl < 0.95 * plain.held_out_kl
+
+
+@pytest.mark.parametrize("axis", ["row", "column"])
+def test_an_axis_can_be_forced_and_a_reader_from_the_docs_agrees(tmp_path, text, axis):
+    account = convert(save_tiny_model(tmp_path / "m", "gpt2"), calibration=text, recipe=BEST, axis=axis).account
+    assert {m.layout.axis for m in account.matrices if m.in_block} == {"column" if axis == "row" else "row"}
+    unpacked = load_file(roleq_cli.unpack("out").output / "model.safetensors")
+    for (name, _), matrix in read_matrices("out/model.safetensors").items():
+        np.testing.assert_allclose(unpacked[name], matrix, atol=1e-6)
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(stage, share=0.5):
+    def progress(event):
+        if isinstance(event, Step) and event.stage == stage and event.done >= share * event.total:
+            raise Killed
+
+    return progress
+
+
+@pytest.mark.parametrize("seconds_between_saves", [0, 1000])
+def test_a_run_killed_at_each_stage_resumes_to_the_same_bytes(model, monkeypatch, seconds_between_saves):
+    monkeypatch.setattr(work, "SECONDS_BETWEEN_SAVES", seconds_between_saves)
+    convert(model, "whole", recipe=BEST)
+    stages = [
+        "learning the rotation",
+        "rotating",
+        "writing calibration text",
+        "ranking units",
+        "quantizing blocks",
+        "distilling",
+    ]
+    for stage in stages:
+        with pytest.raises(Killed):
+            convert(model, recipe=BEST, progress=kill_at(stage))
+        assert not Path("out").exists()
+    events = []
+    convert(model, recipe=BEST, progress=events.append)
+    assert weights_of("out") == weights_of("whole")
+    steps = [event for event in events if isinstance(event, Step) and event.stage != "rotating"]
+    assert (steps[0].stage, steps[0].done) == ("distilling", 0 if seconds_between_saves else 2)
+
+
+@pytest.mark.parametrize("change", ["seed", "bits", "source"])
+def test_other_settings_or_another_source_do_not_reuse_the_work(model, text, change):
+    with pytest.raises(Killed):
+        convert(model, calibration=text, progress=kill_at("distilling"))
+    if change == "source":
+        save_tiny_model(model, dtype=torch.bfloat16, edit=lambda model: model.lm_head.weight.neg_())
+    options = {"calibration": text} | {"seed": {"seed": 1}, "bits": {"bits": 2.5}}.get(change, {})
+    assert "starting afresh" in notes_of(model, **options)
+    convert(model, "fresh", **options)
+    assert weights_of("out") == weights_of("fresh")
+
+
+def test_singular_hessians_get_more_damping(tmp_path, model, text):
+    assert "singular" not in notes_of(save_tiny_model(tmp_path / "thin", hidden_size=16), calibration=text)
+    Path("repeated.txt").write_text("ab" * 400)
+    assert "more damping" in notes_of(model, "repeated", calibration="repeated.txt")
+
+    def kill_channels(model):
+        for parameter in model.model.layers[0].mlp.up_proj.parameters():
+            parameter[:5] = 0
+
+    dead = save_tiny_model(tmp_path / "dead", hidden_size=16, edit=kill_channels)
+    assert "more damping" in notes_of(dead, "alive", calibration=text, skip="rotation", recipe=BEST)
+    assert stock_logits(roleq_cli.unpack("alive").output, some_tokens()).isfinite().all()
+
+
+def test_an_expert_that_no_token_reaches_gets_the_data_free_fit(tmp_path):
+    folder = save_tiny_model(tmp_path / "m", "mixtral", num_local_experts=8, num_experts_per_tok=1)
+    Path("one.txt").write_text("a" * 800)
+    assert "no calibration token" in notes_of(
+        folder, calibration="one.txt", skip=["rotation", "planes", "distillation"]
+    )
+    ours, theirs = read_matrices("out/model.safetensors"), load_file("m/model.safetensors")
+    names = [name for name, _ in ours if "layers.0" in name and name.endswith("w2.weight")]
+    assert (
+        sum(np.allclose(ours[name, None], roleq_cli.fit(theirs[name], "writer").dense(), rtol=1e-3) for name in names)
+        == 7
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_a_family_says_which_rotation_it_goes_without(tmp_path, family):
+    assert "without the rotation r1" in notes_of(save_tiny_model(tmp_path / "m", family), dry_run=True)
+
+
+def test_own_text_is_half_chat_and_follows_the_models_chances(tmp_path):
+    job, _ = float32_job(save_tiny_model(tmp_path / "m"), replace(PAPER, text_windows=100))
+    with torch.no_grad():
+        tokens = write_calibration(job, rotate(job), byte_tokenizer())
+    assert [line.startswith("<s>user: ") for line in byte_tokenizer().batch_decode(tokens)] == [False, True] * 52
+    chances = stock_logits("m", tokens)[:, 8:-1].log_softmax(-1)
+    surprise, entropy = -chances.gather(2, tokens[:, 9:, None]).mean(), -(chances.exp() * chances).sum(-1).mean()
+    assert abs(surprise - entropy) < 0.08
+
+
+def read(name):
+    return read_calibration(Path(name), byte_tokenizer(), VOCABULARY, replace(PAPER, window=32), 42, silent)
+
+
+def test_calibration_reads_alike_in_every_form():
+    lines = sentences(30)
+    chats = [[{"role": "user", "content": line}] for line in lines]
+    Path("a.txt").write_text("\n".join(lines), "utf-8")
+    Path("b.TXT").write_bytes(("\ufeff" + "\r\n\r\n".join(lines) + "\r\n").encode())
+    Path("c.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(json.dumps({"Text": line}) for line in lines)).encode())
+    parquet.write_table(pa.table({"text": lines}), "d.parquet")
+    assert all(torch.equal(read(name), read("a.txt")) for name in ("b.TXT", "c.jsonl", "d.parquet"))
+    assert byte_tokenizer().decode(read("a.txt")[0])[2:-2] in "\n".join(lines)
+    Path("e.txt").write_text("\n".join(f"<s>user: {line}</s>" for line in lines), "utf-8")
+    Path("f.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    parquet.write_table(pa.table({"messages": chats}), "g.parquet")
+    assert all(torch.equal(read(name), read("e.txt")) for name in ("f.jsonl", "g.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("t.txt", b"too little", "at least 256 are needed"),
+        ("t.txt", "words".encode("utf-16") * 200, "UTF-8"),
+        ("t.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 has neither"),
+        ("t.jsonl", b"words", "line 1 is not JSON"),
+        ("t.parquet", b"words", "not a Parquet file"),
+    ],
+    ids=range(5),
+)
+def test_bad_calibration_is_refused(roleq, model, name, data, cause):
+    Path(name).write_bytes(data)
+    roleq("convert", model, "--calibration", name).refused(name, cause)
+
+
+def test_too_little_memory_or_disk_is_said_before_any_work(roleq, model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(costs, "available_memory", lambda device: 10**8)
+        roleq("convert", model).refused("GB of memory", "0.1 GB free")
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
+    roleq("convert", model).refused("MB of disk")
+    assert [path.name for path in Path().iterdir()] == ["m"]
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        ({"model_type": "olmo"}, {}, "'olmo' is not one of"),
+        ({"use_bidirectional_attention": True}, {}, "'use_bidirectional_attention'"),
+        ({"num_hidden_layers": 3}, {}, "config says 3"),
+        ({"intermediate_size": 64}, {}, "config says [64, 48]"),
+        ({"tie_word_embeddings": False}, {}, "'lm_head.weight'"),
+        ({}, {"score.weight": torch.ones(2, 48)}, "'score.weight' is no part"),
+        ({}, {"model.layers.1.mlp.up_proj.weight": torch.full((80, 48), torch.nan)}, "NaN at [0, 0]"),
+    ],
+)
+def test_what_the_table_does_not_cover_is_refused_by_name(roleq, model, config, tensors, cause):
+    edit_config(model, **config)
+    own = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(own | tensors, model / "model.safetensors")
+    roleq("convert", model).refused(cause)
+    assert [path.name for path in Path().iterdir()] == ["m"]
+
+
+def test_the_converted_fixture_of_version_1_still_gives_its_logits():
+    unpacked = roleq_cli.unpack(FIXTURES / "converted-v1", "back", dtype="float32").output
+    expected = load_file(FIXTURES / "converted-v1-logits.safetensors")
+    torch.testing.assert_close(stock_logits(unpacked, expected["tokens"]), expected["logits"], atol=1e-3, rtol=1e-3)
