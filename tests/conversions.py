@@ -16,7 +16,7 @@ from roleq_cli.conversion.work import Work
 from roleq_cli.progress import silent
 
 PAPER = Recipe(text_windows=16, held_out_windows=4, rotation_steps=4, ranking_windows=2, steps=3, step_windows=2)
-BEST = replace(PAPER, drift_correction=True, cross_scales=True)
+BEST = replace(PAPER, drift_correction=True, cross_scales=True, fresh_lessons=True, full_rate_divergence=4.0)
 EXACT = Arithmetic(torch.device("cpu"))
 
 

@@ -21,7 +21,7 @@ from roleq_cli.conversion.original import examine
 from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.pipeline import run_stages
 from roleq_cli.conversion.products import Arithmetic, fastest_arithmetic
-from roleq_cli.conversion.recipes import Effort, Recipe, RecipeName, Stage, recipe_for
+from roleq_cli.conversion.recipes import RECIPES, Effort, Recipe, RecipeName, Stage
 from roleq_cli.conversion.saving import save_model
 from roleq_cli.conversion.user_text import read_calibration
 from roleq_cli.conversion.work import Work
@@ -96,7 +96,7 @@ def convert(
     budget, title = Budget.parse(bits, size), "custom"
     if not isinstance(recipe, Recipe):
         title = f"{RecipeName.parse(recipe)}, {Effort.parse(effort)}"
-        recipe = recipe_for(RecipeName.parse(recipe), Effort.parse(effort))
+        recipe = RECIPES[RecipeName.parse(recipe), Effort.parse(effort)]
     skipped = frozenset(map(Stage.parse, [skip] if isinstance(skip, str) else skip))
     recipe = replace(recipe, axis=AxisRule.parse(axis), skipped=recipe.skipped | skipped)
     arithmetic, source = fastest_arithmetic(choose_device(device)), open_source(model, download=False)

@@ -71,8 +71,17 @@ def _parameters(job: Job) -> list[dict[str, object]]:
     ]
 
 
+def _rate(job: Job, lessons: Lessons) -> float:
+    """The scales lie about the root of the divergence from their best, and larger steps only add noise."""
+    recipe = job.recipe
+    if not recipe.full_rate_divergence:
+        return recipe.rate
+    return recipe.rate * min(mean_divergence(job, lessons[:2]) / recipe.full_rate_divergence, 1.0) ** 0.5
+
+
 def distill(job: Job, lessons: Lessons) -> None:
     recipe, work, generator = job.recipe, job.work, job.generator("distillation")
+    rate = _rate(job, lessons)
     optimiser = torch.optim.Adam(_parameters(job), betas=_BETAS, eps=1e-10, foreach=True)
     parameters: list[nn.Parameter] = [p for group in optimiser.param_groups for p in group["params"]]
     epochs = -(-recipe.steps * recipe.step_windows // len(lessons.text))
@@ -104,7 +113,7 @@ def distill(job: Job, lessons: Lessons) -> None:
     while done < recipe.steps:
         share = min((done + 1) / (_WARM_UP_SHARE * recipe.steps), 1 - done / recipe.steps)
         for group in optimiser.param_groups:
-            group["lr"] = recipe.rate * share * group["size"]
+            group["lr"] = rate * share * group["size"]
         recent += [_divergence(job, lessons, window, 1 / recipe.step_windows) for window in batches[done].tolist()]
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimiser.step()

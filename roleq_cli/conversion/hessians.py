@@ -26,11 +26,15 @@ class Hessian:
         sizes = inputs.norm(dim=1, keepdim=True)
         limit = _LARGEST_SIZE * sizes.median()
         shares = torch.where((sizes > limit) & (limit > 0), limit / sizes, 1.0)
-        rows = (inputs * shares).to(arithmetic.dtype)
+        weighted = inputs * shares
+        mean = weighted.mean(0)  # kept out of the 16-bit products, whose rounding it would magnify
+        rows = weighted.sub_(mean).to(arithmetic.dtype)
+        self._upper.addr_(mean, mean, alpha=len(rows))
         for start in range(0, rows.shape[1], _PANEL):  # H is symmetric, so half of it will do
             self._upper[start : start + _PANEL, start:] += rows[:, start : start + _PANEL].T @ rows[:, start:]
         if drift is not None:
-            overlap = arithmetic.product(rows.T, drift.reshape(len(rows), -1) * shares)
+            drift = drift.reshape(len(rows), -1) * shares
+            overlap = arithmetic.product(rows.T, drift).addr_(mean, drift.sum(0))
             self.drift = overlap if self.drift is None else self.drift.add_(overlap)
 
     @property

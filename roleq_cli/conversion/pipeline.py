@@ -38,9 +38,10 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
     training = len(text) - min(recipe.held_out_windows, len(text) // 4)
     depths = choose_planes(job, teacher, text[:training], budget)
     ends = pack_ends(job, teacher)
-    states = quantize_blocks(job, teacher, text, min(recipe.feedback_windows, training), depths)
+    calibrating = min(recipe.feedback_windows, training * 2 // 3 if recipe.fresh_lessons else training)
+    states = quantize_blocks(job, teacher, text, calibrating, depths)
     lessons = Lessons(text, states, Dense(teacher.ends()[1].to(job.network.arithmetic.dtype), job.network.arithmetic))
     if recipe.runs(Stage.DISTILLATION):
-        distill(job, lessons[:training])
+        distill(job, lessons[calibrating if recipe.fresh_lessons else 0 : training])
     round_as_stored(job)
     return Student(ends, mean_divergence(job, lessons[training:]))

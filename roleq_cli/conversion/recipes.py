@@ -50,6 +50,8 @@ class Recipe:
     steps: int = 400
     step_windows: int = 8
     rate: float = 3e-3
+    full_rate_divergence: float = 0.0  # a student that starts nearer than this learns more slowly
+    fresh_lessons: bool = False  # whether distillation keeps off the text that error feedback has seen
     drift_correction: bool = False
     cross_scales: bool = False
     axis: AxisRule = AxisRule.ROLE
@@ -59,31 +61,40 @@ class Recipe:
         return stage not in self.skipped
 
 
-_PAPER = {
-    Effort.QUICK: Recipe(
-        text_windows=112,
-        held_out_windows=4,
-        rotation_steps=40,
-        ranking_windows=6,
-        feedback_windows=48,
-        damping=0.1,
-        steps=112,
-        step_windows=1,
-        rate=2e-2,
+_QUICK = Recipe(
+    text_windows=80,
+    held_out_windows=4,
+    rotation_steps=40,
+    ranking_windows=6,
+    feedback_windows=48,
+    damping=0.03,
+    steps=80,
+    step_windows=1,
+    rate=1e-2,
+    full_rate_divergence=4.0,
+)
+_STANDARD = replace(
+    _QUICK, text_windows=384, rotation_steps=120, ranking_windows=16, feedback_windows=128, steps=384, rate=7e-3
+)
+# Drift correction learns its text by heart, so it wants more of it, and distillation wants other text.
+_BEST = replace(_QUICK, drift_correction=True, cross_scales=True, fresh_lessons=True, damping=0.1, rate=5e-3)
+
+RECIPES = {
+    (RecipeName.PAPER, Effort.QUICK): _QUICK,
+    (RecipeName.PAPER, Effort.STANDARD): _STANDARD,
+    (RecipeName.PAPER, Effort.THOROUGH): Recipe(),
+    (RecipeName.BEST, Effort.QUICK): replace(_BEST, text_windows=152, feedback_windows=96, steps=56),
+    (RecipeName.BEST, Effort.STANDARD): replace(
+        _BEST, text_windows=560, rotation_steps=120, ranking_windows=16, feedback_windows=304, steps=256
     ),
-    Effort.STANDARD: Recipe(
-        rotation_steps=120,
-        ranking_windows=32,
-        feedback_windows=192,
-        damping=0.03,
-        steps=512,
-        step_windows=1,
-        rate=1.5e-2,
+    (RecipeName.BEST, Effort.THOROUGH): replace(
+        _BEST,
+        text_windows=1536,
+        held_out_windows=8,
+        rotation_steps=400,
+        ranking_windows=128,
+        feedback_windows=512,
+        steps=400,
+        step_windows=8,
     ),
-    Effort.THOROUGH: Recipe(),
 }
-
-
-def recipe_for(name: RecipeName, effort: Effort) -> Recipe:
-    paper = _PAPER[effort]
-    return paper if name is RecipeName.PAPER else replace(paper, drift_correction=True, cross_scales=True)

@@ -55,7 +55,7 @@ def weights_of(folder):
 
 
 def test_the_command_converts_a_chat_model_that_stays_one(roleq, model, monkeypatch):
-    monkeypatch.setitem(recipes._PAPER, recipes.Effort.QUICK, PAPER)
+    monkeypatch.setitem(recipes.RECIPES, ("best", "quick"), BEST)
     (model / "README.md").write_text("---\nlicense: mit\n---\nTheir card.\n")
     ran = roleq("convert", model, "--bits", 2.8, "--effort", "QUICK", "--json")
     assert all(words in ran.err for words in ("GB of memory", "block 2 of 2, error"))

@@ -20,7 +20,7 @@ LONGEST_INTEGER_UNIT = 1 << 18
 _LANES = 64  # buffers are padded with zeros to a multiple of this, so that loops have no remainder
 _INTEGER_BITS = 21
 _CHUNK = 1 << (32 - _INTEGER_BITS)  # so many integers add up within 32 bits
-_TILE_BYTES = 1 << 19
+_TILE_BYTES = 1 << 20
 
 
 def aligned_zeros(count: int, dtype: type) -> np.ndarray:
@@ -116,7 +116,7 @@ def tally(magnitudes: np.ndarray, threshold: float) -> tuple[float, float]:
 @kernel
 def new_tile(keys: np.ndarray, by_column: bool) -> np.ndarray:
     """Room for as many transposed columns as stay in the cache."""
-    width = min(max(_TILE_BYTES // (keys.shape[0] * keys.itemsize) // SIDE, 1) * SIDE, 128, keys.shape[1])
+    width = min(max(_TILE_BYTES // (keys.shape[0] * keys.itemsize) // SIDE, 1) * SIDE, 256, keys.shape[1])
     # The extra cache line keeps the tile's rows from all falling into one cache set.
     return np.empty((width if by_column else 0, keys.shape[0] + 64 // keys.itemsize), keys.dtype)
 

@@ -1,0 +1,73 @@
+"""Whole conversions through the command line: time, memory, perplexity and tasks.
+
+Each named run is converted into --models unless it lies there already, scored, and recorded on its own.
+--data names a folder with c4-sample.txt, wikitext2-test.txt and tasks/.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from tests.benchmarks.harness import RESULTS, ROLEQ, commit, measure, record, target
+
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# model, windows, recipe, effort, bits, and the limits on perplexity, minutes and GiB
+RUNS = {
+    "135m-original": (SMALL, 8, None, None, None, (13.76 * 1.005, None, None)),
+    "135m-paper-quick": (SMALL, 8, "paper", "quick", 1.65, (120, 10, None)),
+    "135m-paper-standard": (SMALL, 8, "paper", "standard", 1.65, (80, 60, None)),
+    "135m-best-quick": (SMALL, 8, "best", "quick", 1.65, (None, 10, None)),
+    "1.7b-paper-quick": (LARGE, 4, "paper", "quick", 1.69, (100, 120, 10)),
+}
+
+
+def scores(*arguments):
+    return json.loads(measure(*ROLEQ, "eval", *arguments, "--json")[1])["models"][0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", choices=RUNS)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--models", type=Path, required=True)
+    parser.add_argument("--tasks", type=int, metavar="N", help="add N questions of each task to a recorded run")
+    options = parser.parse_args()
+    for name in options.runs:
+        model, windows, recipe, effort, bits, (perplexity, minutes, gib) = RUNS[name]
+        output, saved = options.models / name if recipe else model, RESULTS / f"conversion/{name}.json"
+        earlier = json.loads(saved.read_text()) if saved.exists() else {}
+        figures, at_commit = earlier.get("figures", {}), earlier.get("commit")
+        if recipe and not output.exists():
+            settings = (
+                "--recipe",
+                recipe,
+                "--effort",
+                effort,
+                "--bits",
+                bits,
+                "--calibration",
+                options.data / "c4-sample.txt",
+            )
+            at_commit, (used, printed) = (
+                commit(),
+                measure(*ROLEQ, "convert", model, "-o", output, *settings, "--json", quiet=False),
+            )
+            report = json.loads(printed)
+            figures = {"process": used, "estimate": report["estimate"], "held_out_kl": report["held_out_kl"]}
+            figures["minutes"] = target(used["seconds"] / 60, at_most=minutes)
+            figures |= {"GiB": target(used["peak_mib"] / 1024, at_most=gib)} if gib else {}
+            record(f"conversion/{name}", figures, seeds=[42], at_commit=at_commit)
+        if options.tasks:
+            figures["questions"] = options.tasks
+            figures["tasks"] = scores(output, "--tasks", options.data / "tasks", "--limit", options.tasks)["tasks"]
+        else:
+            found = scores(output, "--text", options.data / "wikitext2-test.txt", "--windows", windows)
+            figures |= {key: found[key] for key in ("bits_per_weight", "file_bytes", "windows")}
+            figures["perplexity"] = (
+                target(found["perplexity"], at_most=perplexity) if perplexity else found["perplexity"]
+            )
+        record(f"conversion/{name}", figures, seeds=[42], at_commit=at_commit)
+
+
+if __name__ == "__main__":
+    main()
