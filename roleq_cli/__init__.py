@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Each name is imported on first use: NumPy, numba and torch would slow every command's start.
 _HOMES = {
     "Bits": "ternary.bits",
+    "Chat": "runtime.generating",
     "MissingRolesError": "errors",
     "Note": "progress",
     "Role": "ternary.roles",
@@ -18,6 +19,7 @@ _HOMES = {
     "convert": "conversion.converting",
     "eval": "evaluation.evaluating",
     "fit": "ternary.fitting",
+    "generate": "runtime.generating",
     "pack_trits": "ternary.packing",
     "quantize": "checkpoint.quantizing",
     "unpack": "checkpoint.unpacking",
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     from roleq_cli.evaluation.evaluating import eval as eval
     from roleq_cli.progress import Note as Note
     from roleq_cli.progress import Step as Step
+    from roleq_cli.runtime.generating import Chat as Chat
+    from roleq_cli.runtime.generating import generate as generate
     from roleq_cli.ternary.bits import Bits as Bits
     from roleq_cli.ternary.fitting import fit as fit
     from roleq_cli.ternary.matrix import TernaryMatrix as TernaryMatrix

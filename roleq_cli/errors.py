@@ -37,3 +37,14 @@ def os_errors(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise RoleqError(f"{error.filename or path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def library_errors(subject: str) -> Iterator[None]:
+    """Libraries such as transformers raise errors of every kind for a file that they cannot use."""
+    try:
+        yield
+    except (RoleqError, MemoryError):
+        raise
+    except Exception as error:
+        raise RoleqError(f"{subject}: {' '.join(str(error).split())[:300] or type(error).__name__}") from error

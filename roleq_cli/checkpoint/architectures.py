@@ -33,6 +33,8 @@ class Architecture:
 
     gain_offset: int = 0  # a norm multiplies by its stored gain plus this
     fixed_stream: str | None = None  # why the residual stream cannot be rotated, if it cannot
+    # For the families that the lean decoder runs: the config's settings where it leaves them out.
+    lean_defaults: tuple[tuple[str, object], ...] | None = None
 
     @cached_property
     def _patterns(self) -> list[tuple[re.Pattern[str], Role, bool]]:
@@ -61,6 +63,9 @@ class Architecture:
 
 
 _LLAMA = Architecture()
+_QWEN = replace(
+    _LLAMA, lean_defaults=(("use_sliding_window", False), ("sliding_window", 4096), ("max_window_layers", 28))
+)
 _GEMMA = replace(_LLAMA, tied_by_default=True, gain_offset=1)
 _LATER_GEMMA = replace(
     _GEMMA,
@@ -70,14 +75,16 @@ _LATER_GEMMA = replace(
 )
 
 ARCHITECTURES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
+    "llama": replace(_LLAMA, lean_defaults=(("use_sliding_window", False),)),
+    "mistral": replace(_LLAMA, lean_defaults=(("sliding_window", 4096),)),
+    "qwen2": _QWEN,
+    "qwen3": _QWEN,
     "gemma": _GEMMA,
     "gemma2": _LATER_GEMMA,
     "gemma3_text": _LATER_GEMMA,
-    "phi3": replace(_LLAMA, attention_readers=("self_attn.qkv_proj",), mlp_readers=("mlp.gate_up_proj",)),
+    "phi3": replace(
+        _LLAMA, attention_readers=("self_attn.qkv_proj",), mlp_readers=("mlp.gate_up_proj",), lean_defaults=()
+    ),
     "mixtral": replace(_LLAMA, mixture="block_sparse_moe", expert_matrices=("w1", "w3", "w2")),
     "qwen3_moe": replace(_LLAMA, mixture="mlp"),
     "gpt2": Architecture(

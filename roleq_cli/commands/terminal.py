@@ -12,8 +12,8 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def write(stream: TextIO, text: str) -> None:
-    """A reader that has gone away does not stop the job or change its exit code."""
+def write(stream: TextIO, text: str) -> bool:
+    """False if the reader has just gone away, which is no failure and does not change the exit code."""
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -22,6 +22,8 @@ def write(stream: TextIO, text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if not isinstance(error, BrokenPipeError):
             raise
+        return False
+    return True
 
 
 def show(line: object = "") -> None:

@@ -13,9 +13,9 @@ from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.checkpoint.ties import HEAD, stored_twice, ties_embeddings
 from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.products import Arithmetic
-from roleq_cli.errors import RoleqError, about
+from roleq_cli.errors import RoleqError, about, library_errors
 from roleq_cli.progress import Progress
-from roleq_cli.runtime.skeleton import model_config, library_errors
+from roleq_cli.runtime.skeleton import model_config
 from roleq_cli.ternary.keys import values_of
 
 # Older checkpoints hold masks and frequencies that transformers now computes.

@@ -11,8 +11,9 @@ from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.conversion.user_text import opening_tokens
 from roleq_cli.conversion.work import Tensors
+from roleq_cli.errors import library_errors
 from roleq_cli.progress import Step
-from roleq_cli.runtime.skeleton import library_errors
+from roleq_cli.runtime.skeleton import Continuation
 
 CACHE_BYTES = 3 << 30
 _MOST_ROWS = 128
@@ -38,13 +39,10 @@ def _sample(job: Job, openings: list[list[int]], first: int, total: int) -> Tens
     """Continue each opening to a whole window, at temperature 1 and straight on past any stop token."""
     network, window, generator = job.network, job.recipe.window, job.generator(f"text {first}")
     given = torch.tensor([(opening + [-1] * window)[:window] for opening in openings], device=network.arithmetic.device)
-    tokens, cache, name = given.clone(), None, "past_key_values"
+    tokens, continuation = given.clone(), Continuation()
     for position in range(1, window):
-        output = network.model.base_model(
-            tokens[:, position - 1, None], use_cache=True, **{name: cache} if cache else {}
-        )
-        name = "cache" if "cache" in output else name  # transformers has renamed it
-        cache, chances = output[name], network.logits(output.last_hidden_state[:, 0]).softmax(1).cumsum(1)
+        output = continuation.run(network.model.base_model, tokens[:, position - 1, None])
+        chances = network.logits(output.last_hidden_state[:, 0]).softmax(1).cumsum(1)
         draws = torch.rand(len(tokens), 1, generator=generator).to(chances.device) * chances[:, -1:]
         drawn = torch.searchsorted(chances, draws)[:, 0].clamp_max(chances.shape[1] - 1)
         tokens[:, position] = torch.where(given[:, position] < 0, drawn, given[:, position])

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from roleq_cli.conversion.recipes import Recipe
-from roleq_cli.errors import RoleqError, about, os_errors
+from roleq_cli.errors import RoleqError, about, library_errors, os_errors
 from roleq_cli.progress import Note, Progress
-from roleq_cli.runtime.skeleton import library_errors
 
 LEAST_WINDOWS = 8
 MAX_RECORD_CHARACTERS = 20_000_000

@@ -11,11 +11,11 @@ from torch import Tensor
 from roleq_cli.checkpoint.accounting import account_of
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
 from roleq_cli.errors import RoleqError, about, os_errors
-from roleq_cli.evaluation.loading import load_dense
 from roleq_cli.evaluation.scoring import Predictions, predict, score
 from roleq_cli.evaluation.tasks import TaskScore, TaskSet
 from roleq_cli.progress import Note, Progress, counter, silent
 from roleq_cli.runtime.devices import choose_device, torch_job
+from roleq_cli.runtime.loading import is_faster_packed, load_dense, load_packed
 from roleq_cli.runtime.skeleton import load_tokenizer, model_config
 
 DEFAULT_CONTEXT = 2048
@@ -30,6 +30,7 @@ class Evaluation:
     packed: bool
     bits_per_weight: float | None
     file_bytes: int
+    ran_packed: bool
     windows: int | None = None
     context: int | None = None
     perplexity: float | None = None
@@ -89,7 +90,11 @@ class _Run:
         windows = self.text.cut(source, tokenizer, self.progress) if self.text else None
         if self.original and windows is not None and not torch.equal(windows, self.original.windows):
             raise RoleqError(f"{source.label}: cuts the text into other tokens or windows than the original does.")
-        model, account, figures = load_dense(source, self.device), account_of(source), {}
+        ran_packed, account, figures = is_faster_packed(source, self.device), account_of(source), {}
+        if source.is_packed:
+            how = "through the packed kernels" if ran_packed else "unpacked, in float32"
+            self.progress(Note(f"{source.label}: is run {how}."))
+        model = load_packed(source) if ran_packed else load_dense(source, self.device)
         with about(f"{source.label}:"):
             if windows is not None:
                 predictions = predict(model, windows, counter(self.progress, f"scoring {source.label}", len(windows)))
@@ -99,7 +104,7 @@ class _Run:
                 )
             tasks = self.tasks.run(model, tokenizer, self.progress) if self.tasks else {}
         bits = account.block_bits_per_weight or account.bits_per_weight or account.file_bits_per_weight
-        return Evaluation(source.label, account.packed, bits, account.file_bytes, tasks=tasks, **figures)
+        return Evaluation(source.label, account.packed, bits, account.file_bytes, ran_packed, tasks=tasks, **figures)
 
 
 def evaluate_each(

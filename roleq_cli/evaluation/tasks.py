@@ -10,9 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from roleq_cli.errors import RoleqError
+from roleq_cli.errors import RoleqError, library_errors
 from roleq_cli.progress import Progress, Step
-from roleq_cli.runtime.skeleton import library_errors
 
 STANDARD = ("arc_easy", "arc_challenge", "boolq", "hellaswag", "lambada_openai", "piqa", "winogrande", "mmlu")
 MEAN = "mean"

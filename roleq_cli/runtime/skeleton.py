@@ -8,19 +8,8 @@ from torch import Tensor, nn
 
 from roleq_cli.checkpoint.anatomy import Anatomy
 from roleq_cli.checkpoint.sources import Checkpoint
-from roleq_cli.errors import RoleqError
+from roleq_cli.errors import RoleqError, library_errors
 from roleq_cli.runtime.modules import Expert, Experts
-
-
-@contextmanager
-def library_errors(subject: str) -> Iterator[None]:
-    """transformers raises errors of every kind for a file that it cannot use."""
-    try:
-        yield
-    except (RoleqError, MemoryError):
-        raise
-    except Exception as error:
-        raise RoleqError(f"{subject}: {' '.join(str(error).split())[:300] or type(error).__name__}") from error
 
 
 def model_config(source: Checkpoint) -> Any:
@@ -103,3 +92,16 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
+
+
+class Continuation:
+    """Runs a model on the next tokens of some sequences, with the keys and values of those before."""
+
+    def __init__(self) -> None:
+        self._cache: dict[str, Any] = {}
+
+    def run(self, model: Any, tokens: Tensor, **options: Any) -> Any:
+        output = model(tokens, use_cache=True, **self._cache, **options)
+        name = "cache" if "cache" in output else "past_key_values"  # the name differs between versions
+        self._cache = {name: output[name]}
+        return output

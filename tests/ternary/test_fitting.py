@@ -67,7 +67,7 @@ def test_tuned_fit_gives_the_definitions_codes(dtype, draw):
         weights = torch.tensor(DRAWS[draw](random, shape)).to(dtype)
         reader, writer = fit(weights, "reader"), fit(weights.T, "writer")
         assert_codes_are_the_definitions(weights.double().numpy(), reader.codes())
-        assert (writer.dense().T == reader.dense()).all()
+        assert (reader.dense() == writer.dense().T).all()
 
 
 @given(arrays(np.uint16, (4, 40), elements=st.integers(0, 0x7BFF)), st.sampled_from([torch.float16, torch.bfloat16]))
@@ -105,9 +105,19 @@ def test_zero_units_get_zero_scales_and_codes(planes):
 
 @pytest.mark.parametrize(
     ("dtype", "exponent"),
-    [(torch.float32, -100), (torch.float32, -149), (torch.float32, 121), (torch.float16, -24), (torch.float16, 9),
-     (torch.bfloat16, -133), (torch.bfloat16, 121), (torch.float64, 664), (torch.float64, 1017), (torch.float64, -1074)],
-)  # fmt: skip
+    [
+        (torch.float32, -100),
+        (torch.float32, -149),
+        (torch.float32, 121),
+        (torch.float16, -24),
+        (torch.float16, 9),
+        (torch.bfloat16, -133),
+        (torch.bfloat16, 121),
+        (torch.float64, 664),
+        (torch.float64, 1017),
+        (torch.float64, -1074),
+    ],
+)
 def test_tiny_and_huge_values_give_the_codes_of_the_rescaled_vector(dtype, exponent):
     units = np.random.default_rng(42).integers(-127, 128, (20, 300)) * 1.0
     matrix = fit(torch.tensor(np.ldexp(units, exponent)).to(dtype), "reader")

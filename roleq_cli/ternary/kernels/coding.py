@@ -74,7 +74,7 @@ def encode(
 
 
 @kernel
-def _unpack_digits(payload: np.ndarray, digits: np.ndarray) -> None:
+def unpack_digits(payload: np.ndarray, digits: np.ndarray) -> None:
     for i in range(len(payload)):
         rest = payload[i]
         for place in range(5):
@@ -91,7 +91,7 @@ def decode(payload: np.ndarray, scale_keys: np.ndarray, by_column: bool, first_r
     buffer = np.empty(columns + 10, np.uint8)
     for row in range(len(out)):
         start, weights = (first_row + row) * columns, out[row]
-        _unpack_digits(payload[start // 5 : (start + columns + 4) // 5], buffer)
+        unpack_digits(payload[start // 5 : (start + columns + 4) // 5], buffer)
         digits = buffer[start % 5 :]
         if by_column:
             for i in range(columns):

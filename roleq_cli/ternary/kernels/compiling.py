@@ -11,11 +11,13 @@ from roleq_cli.progress import Note, Progress
 
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    options = {"nogil": True, "error_model": "numpy"} | options
+
     def compile_lazily(function: Callable[..., Any]) -> Any:
         try:
-            return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+            return numba.njit(cache=True, **options)(function)
         except RuntimeError:  # neither the package's folder nor the user's cache can be written
-            return numba.njit(nogil=True, error_model="numpy", **options)(function)
+            return numba.njit(**options)(function)
 
     return compile_lazily
 
@@ -23,6 +25,10 @@ def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 kernel = _compiler(fastmath=False)
 # Sums run in vector lanes only if their order is free.
 summing_kernel = _compiler(fastmath={"reassoc", "nsz", "contract"})
+# Allocates nothing and counts no references, which threads that share arrays would fight over.
+bare_kernel = _compiler(fastmath={"reassoc", "nsz", "contract", "nnan"}, _nrt=False)
+# Keeps the interpreter's lock, since some of numba's thread pools must not be entered twice.
+parallel_kernel = _compiler(parallel=True, nogil=False)
 
 
 class _Announcer(event.Listener):

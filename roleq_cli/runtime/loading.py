@@ -1,4 +1,4 @@
-"""Any causal language model, packed or not, as an ordinary float32 transformers model."""
+"""Any causal language model as a float32 transformers model: with its weights packed, or dense."""
 
 from typing import Any
 
@@ -10,10 +10,14 @@ from roleq_cli.checkpoint.integrity import check_data
 from roleq_cli.checkpoint.screening import refuse_quantized
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.checkpoint.tensors import FLOAT_NAMES
-from roleq_cli.errors import RoleqError
-from roleq_cli.runtime.skeleton import model_config, quiet_transformers, library_errors
+from roleq_cli.errors import RoleqError, about, library_errors
+from roleq_cli.runtime.kernels.cpu import HAS_AVX2
+from roleq_cli.runtime.packed_model import PackedModel
+from roleq_cli.runtime.skeleton import model_config, quiet_transformers
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.workers import Workers
+
+_LEAST_WORTH_PACKING = 20_000_000  # weights
 
 
 def _float_tensors(source: Checkpoint) -> dict[str, torch.Tensor]:
@@ -49,3 +53,31 @@ def load_dense(source: Checkpoint, device: torch.device) -> Any:
             f"{source.label}: has no tensor {min(report['missing_keys'])!r}, which its architecture needs."
         )
     return model.to(device).eval()
+
+
+def can_stay_packed(source: Checkpoint, device: torch.device) -> bool:
+    if not (source.is_packed and source.architecture and device.type == "cpu"):
+        return False
+    with about(f"{source.label}:"):
+        return not PackedModel(source).why_not_runnable()
+
+
+def is_faster_packed(source: Checkpoint, device: torch.device) -> bool:
+    """For many tokens at once. Without vector kernels, or for a tiny model, float32 products win."""
+    large = (
+        source.is_packed and sum(m.layout.bits.weights for m in source.packed.contents.matrices) >= _LEAST_WORTH_PACKING
+    )
+    return large and HAS_AVX2 and can_stay_packed(source, device)
+
+
+def load_packed(source: Checkpoint) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    from roleq_cli.runtime.quantizer import RoleqConfig
+
+    config = model_config(source)
+    config.quantization_config = RoleqConfig().to_dict()
+    with library_errors(f"{source.label}: transformers cannot load it"), quiet_transformers():
+        return AutoModelForCausalLM.from_pretrained(
+            source.path, config=config, dtype=torch.float32, trust_remote_code=False
+        )

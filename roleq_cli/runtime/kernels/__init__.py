@@ -1,0 +1,1 @@
+"""The CPU kernels that multiply straight from packed trits, and the decoder step around them."""

@@ -1,0 +1,173 @@
+"""The packed matrix product: scale and round the inputs, multiply in integers, scale the results."""
+
+import numpy as np
+from numba import prange
+
+from roleq_cli.runtime.kernels import primitives, rows
+from roleq_cli.runtime.kernels.cpu import GROUP, PANEL, RUN, TILE
+from roleq_cli.runtime.kernels.store import (
+    ABSENT,
+    AFTER,
+    BEFORE,
+    BIAS,
+    CODES,
+    COLUMNS,
+    FURTHER,
+    GROUPS,
+    HADAMARD,
+    INPUTS,
+    OUTPUTS,
+    PANELS,
+    ROWS,
+    Room,
+    Store,
+)
+from roleq_cli.runtime.kernels.team import new_team, take, taken
+from roleq_cli.ternary.kernels.compiling import bare_kernel, parallel_kernel
+
+# A token gets a second term if the step of its first is above this share of its root mean square.
+COARSEST_STEP = 1 / 8
+USUAL_TERMS, PRECISE_TERMS = 2, 3
+BATCH_TOKENS = 24 * TILE  # their rounded inputs stay in the cache
+_SHARE_BYTES = 1 << 17  # of codes for one token: few enough to keep threads even, enough to keep memory streaming
+
+
+@bare_kernel
+def _prepare(store: Store, matrix: int, values: np.ndarray, room: Room, slot: int, token: int, worker: int) -> None:
+    entry = store.table[matrix]
+    wide, before, sources = (
+        room.spare[worker, 0][: entry[COLUMNS]],
+        store.floats[entry[BEFORE] :],
+        store.indices[entry[FURTHER] :],
+    )
+    own, further = wide[: entry[INPUTS]], wide[entry[INPUTS] :]
+    rows.copy(values[: len(own)], own)
+    if entry[HADAMARD]:
+        rows.hadamard_in_place(own, entry[HADAMARD], room.spare[worker, 1])
+    for i in range(len(further)):
+        further[i] = own[sources[i]]
+    for i in range(len(wide)):
+        wide[i] *= before[i]
+    terms = room.steps.shape[1]
+    fine_enough = COARSEST_STEP * np.sqrt(rows.mean_square(wide)) if terms == USUAL_TERMS else 0.0
+    for term in range(terms):
+        room.steps[slot, term, token] = 0
+    for term in range(terms):
+        rounded, total = room.inputs[slot, term, token][: entry[GROUPS] * GROUP], np.int32(0)
+        step = room.steps[slot, term, token] = rows.round_to_integers(wide, 127, rounded)
+        for i in range(len(wide), len(rounded)):
+            rounded[i] = 0
+        for i in range(len(wide)):
+            total = np.int32(total + rounded[i])
+        room.input_sums[slot, term, token] = total
+        if step < fine_enough:
+            break
+        for i in range(len(wide)):
+            wide[i] -= step * np.float32(rounded[i])
+
+
+@bare_kernel
+def packed_totals(codes: np.ndarray, groups: int, inputs: np.ndarray, totals: np.ndarray) -> None:
+    """totals[row] = Σ digit · input over a panel, for one token."""
+    for i in range(PANEL):
+        totals[i] = 0
+    for first in range(0, groups, RUN):
+        sums = primitives.no_packed_sums()
+        for group in range(first, min(first + RUN, groups)):
+            sums = primitives.add_packed(sums, codes, 4 * PANEL * group, inputs, GROUP * group)
+        primitives.flush_packed(sums, totals)
+
+
+@bare_kernel
+def decode_panel(codes: np.ndarray, groups: int, digits: np.ndarray) -> None:
+    for group in range(groups):
+        primitives.decode_group(codes, 4 * PANEL * group, digits, GROUP * PANEL * group)
+
+
+@bare_kernel
+def tile_totals(digits: np.ndarray, groups: int, inputs: np.ndarray, totals: np.ndarray) -> None:
+    """totals[token, row] = Σ digit · input over a decoded panel, for TILE tokens."""
+    for i in range(TILE * PANEL):
+        totals[i] = 0
+    for first in range(0, groups, RUN):
+        sums = primitives.no_tile_sums()
+        for four in range(5 * first, 5 * min(first + RUN, groups)):
+            sums = primitives.add_tile(sums, digits, inputs, 4 * four)
+        primitives.flush_tile(sums, totals)
+
+
+@bare_kernel
+def _gather(totals: np.ndarray, room: Room, slot: int, term: int, token: int, panel: int) -> None:
+    """A digit is a trit plus one, so the sum of the inputs comes off again."""
+    step, surplus = room.steps[slot, term, token], room.input_sums[slot, term, token]
+    out = room.products[slot, token][panel * PANEL :]
+    for i in range(PANEL):
+        value = step * np.float32(np.int32(totals[i] - surplus))
+        out[i] = out[i] + value if term else value
+
+
+@bare_kernel
+def _multiply_panel(store: Store, matrix: int, panel: int, room: Room, slot: int, tokens: int, worker: int) -> None:
+    groups, digits, totals = store.table[matrix, GROUPS], room.digits[worker], room.totals[worker]
+    codes, tiled = store.codes[store.table[matrix, CODES] + 4 * PANEL * groups * panel :], tokens - tokens % TILE
+    if tiled:
+        decode_panel(codes, groups, digits)
+    for first in range(0, tiled, TILE):
+        tile_totals(digits, groups, room.inputs[slot, 0][first:], totals)
+        for token in range(first, first + TILE):
+            _gather(totals[(token - first) * PANEL :], room, slot, 0, token, panel)
+    for term in range(room.steps.shape[1]):
+        for token in range(0 if term else tiled, tokens):
+            if not term or room.steps[slot, term, token] > 0:
+                packed_totals(codes, groups, room.inputs[slot, term, token], totals)
+                _gather(totals, room, slot, term, token, panel)
+
+
+@bare_kernel
+def _finish(store: Store, matrix: int, wide: np.ndarray, out: np.ndarray) -> None:
+    entry = store.table[matrix]
+    after, targets, own = store.floats[entry[AFTER] :], store.indices[entry[FURTHER] :], out[: entry[OUTPUTS]]
+    for i in range(len(own)):
+        own[i] = wide[i] * after[i]
+    further, scales = wide[len(own) : entry[ROWS]], after[len(own) :]
+    for i in range(len(further)):
+        own[np.uint32(targets[i])] += further[i] * scales[i]
+    if entry[BIAS] != ABSENT:
+        rows.add(store.floats[entry[BIAS] :], own)
+
+
+@bare_kernel
+def multiply(
+    team: np.ndarray, worker: int, store: Store, first: int, count: int, inputs: np.ndarray, out: np.ndarray, room: Room
+) -> None:
+    """out[token] = the outputs of `count` matrices from `first`, one after another, for inputs[token]."""
+    tokens, panels = len(inputs), 0
+    while take(team, worker, count * tokens):
+        item = taken(team, worker)
+        _prepare(store, first + item % count, inputs[item // count], room, item % count, item // count, worker)
+    for slot in range(count):
+        panels += store.table[first + slot, PANELS]
+    share = max(
+        min(_SHARE_BYTES // (4 * PANEL * store.table[first, GROUPS] * tokens), panels // (4 * len(room.totals))), 1
+    )
+    while take(team, worker, (panels + share - 1) // share):
+        item = taken(team, worker)
+        for index in range(item * share, min((item + 1) * share, panels)):
+            slot, panel = 0, index
+            while panel >= store.table[first + slot, PANELS]:
+                slot, panel = slot + 1, panel - store.table[first + slot, PANELS]
+            _multiply_panel(store, first + slot, panel, room, slot, tokens, worker)
+    while take(team, worker, count * tokens):
+        item = taken(team, worker)
+        (token, slot), start = divmod(item, count), 0
+        for earlier in range(slot):
+            start += store.table[first + earlier, OUTPUTS]
+        _finish(store, first + slot, room.products[slot, token], out[token][start:])
+
+
+@parallel_kernel
+def multiply_one(matrices: tuple, inputs: np.ndarray, out: np.ndarray, arrays: tuple) -> None:
+    """`multiply` for a store's first matrix. Plain tuples reach compiled code much faster than named ones."""
+    team = new_team(len(arrays[-1]))
+    for worker in prange(len(arrays[-1])):
+        multiply(team, np.int64(worker), Store(*matrices), np.int64(0), np.int64(1), inputs, out, Room(*arrays))

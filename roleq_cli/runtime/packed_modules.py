@@ -1,0 +1,70 @@
+"""Torch modules whose weights stay packed. They run on the CPU's kernels and have no gradients."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from roleq_cli.runtime.kernels.cpu import TILE
+from roleq_cli.runtime.kernels.product import BATCH_TOKENS, USUAL_TERMS, multiply_one
+from roleq_cli.runtime.kernels.relaying import read_rows
+from roleq_cli.runtime.kernels.store import INPUTS, OUTPUTS, Store, new_room
+from roleq_cli.runtime.threads import use_threads
+
+
+class Workshop:
+    """The working room that a model's blocks share. Kernels hold the interpreter's lock, so they take turns."""
+
+    def __init__(self, stores: list[Store]) -> None:
+        self._table = np.vstack([store.table for store in stores])
+        self._rooms: dict[tuple[int, int], tuple] = {}
+
+    def room(self, tokens: int) -> tuple:
+        key = (BATCH_TOKENS if tokens >= TILE else TILE - 1, use_threads(torch.get_num_threads()))
+        if key not in self._rooms:
+            self._rooms[key] = tuple(new_room(self._table, 1, USUAL_TERMS, *key))
+        return self._rooms[key]
+
+
+class PackedLinear(nn.Module):
+    """inputs @ Wᵀ + bias, straight from the trits of the first matrix of a store."""
+
+    def __init__(self, store: Store, workshop: Workshop, bias: nn.Parameter | None = None) -> None:
+        super().__init__()
+        self.store, self._arrays, self._workshop, self.bias = store, tuple(store), workshop, bias
+        self.out_features, self.in_features = (int(store.table[0, field]) for field in (OUTPUTS, INPUTS))
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.shape[-1] != self.in_features:
+            raise ValueError(f"a packed layer of {self.in_features} inputs was given {inputs.shape[-1]}")
+        rows = np.ascontiguousarray(inputs.float().numpy(force=True)).reshape(-1, self.in_features)
+        outputs, room = np.empty((len(rows), self.out_features), np.float32), self._workshop.room(len(rows))
+        for start in range(0, len(rows), BATCH_TOKENS):
+            multiply_one(self._arrays, rows[start : start + BATCH_TOKENS], outputs[start : start + BATCH_TOKENS], room)
+        result = torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self.out_features)).to(inputs)
+        return result if self.bias is None else result + self.bias
+
+
+class PackedEmbedding(nn.Module):
+    """Looks rows up in a store, which a tied head shares."""
+
+    like: Tensor
+
+    def __init__(self, store: Store, factor: float) -> None:
+        super().__init__()
+        self.store, self.factor = store, factor
+        self.num_embeddings, self.embedding_dim = (int(store.table[0, field]) for field in (OUTPUTS, INPUTS))
+        self.register_buffer("like", torch.empty(0), persistent=False)  # follows the model's type and device
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = tokens.numpy(force=True).astype(np.int64).ravel()
+        if len(rows) and not 0 <= rows.min() <= rows.max() < self.num_embeddings:
+            raise IndexError(f"a token is not among the model's {self.num_embeddings}")
+        vectors = np.empty((len(rows), self.embedding_dim), np.float32)
+        read_rows(self.store, rows, vectors)
+        return torch.from_numpy(vectors * self.factor).to(self.like).reshape(*tokens.shape, self.embedding_dim)
