@@ -81,6 +81,11 @@ class Anatomy:
         return HEAD if HEAD in self.shapes else self.embedding
 
     @property
+    def ends(self) -> list[str]:
+        """The embedding, and the head unless it is tied."""
+        return list(dict.fromkeys((self.embedding, self.head)))
+
+    @property
     def width(self) -> int:
         return self.shapes[self.embedding][-1]
 

@@ -10,12 +10,13 @@ from roleq_cli.checkpoint.packed_file import PackedFile
 from roleq_cli.ternary.definition import is_exact_fit
 from roleq_cli.ternary.expanding import dense_keys, row_runs
 from roleq_cli.ternary.float_types import FloatType
+from roleq_cli.ternary.kernels.arrays import frozen
 from roleq_cli.ternary.kernels.distance import squared_distance
 from roleq_cli.ternary.keys import values_of
 from roleq_cli.ternary.loss import Loss
 from roleq_cli.ternary.packing import trits_at
 from roleq_cli.ternary.roles import Axis
-from roleq_cli.ternary.streaming_fit import frozen, threshold_rule_loss
+from roleq_cli.ternary.streaming_fit import threshold_rule_loss
 from roleq_cli.ternary.weights import Weights
 from roleq_cli.ternary.workers import Workers, runs
 

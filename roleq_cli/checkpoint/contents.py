@@ -96,6 +96,10 @@ class Contents:
         return f"{self.separator}rotation"
 
     @cached_property
+    def is_converted(self) -> bool:
+        return any(matrix.fit is Fit.CALIBRATED for matrix in self.matrices)
+
+    @cached_property
     def specs(self) -> list[TensorSpec]:
         """The tensors of all the ternary matrices."""
         found: list[TensorSpec | None] = []

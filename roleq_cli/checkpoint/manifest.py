@@ -4,9 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from roleq_cli.checkpoint.model_folder import read_json
+from roleq_cli.checkpoint.packed_file import claims_to_be_packed
 from roleq_cli.errors import RoleqError
 
 MANIFEST = ".roleq-manifest.json"
@@ -21,6 +22,8 @@ def _fingerprint(path: Path) -> str:
     if path.is_symlink() or not path.is_file():
         return "folder" if path.is_dir() and not path.is_symlink() else "special"
     with path.open("rb") as file:
+        if claims_to_be_packed(path):  # its first bytes hold a checksum that covers all the rest
+            return xxh3_64_hexdigest(file.read(256))
         return hashlib.file_digest(file, xxh3_64).hexdigest()
 
 

@@ -106,6 +106,6 @@ def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -
                     target.rename(work / _OLD)
                 new.replace(target)
                 sync(target.parent)
-                _remove(work / _STATE)
+                shutil.rmtree(work / _STATE, ignore_errors=True)  # Windows keeps files that are still mapped
             finally:
                 _tidy(work, target)

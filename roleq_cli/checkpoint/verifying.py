@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from roleq_cli.checkpoint.contents import Description, Fit
+from roleq_cli.checkpoint.contents import Description
 from roleq_cli.checkpoint.integrity import data_faults
 from roleq_cli.checkpoint.packed_file import PackedFile
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
 from roleq_cli.errors import BadFileError, RoleqError, about, os_errors
-from roleq_cli.progress import Progress, counter, silent
+from roleq_cli.progress import Note, Progress, counter, silent
 from roleq_cli.ternary.loss import Loss
 from roleq_cli.ternary.workers import Workers
+
+_CONVERTED = "a converted model is near its source in what it does, not in its weights. Use `roleq eval --against`."
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,15 @@ def _mismatches(packed: PackedFile, source: Checkpoint) -> Iterator[str]:
     for name in sorted(names ^ source.tensors.keys()):
         yield f"{ours}: {name!r} is {'not' if name in names else 'missing, and is'} in {source.label}."
     for name, theirs in source.tensors.items():
-        if name in packed.kept and not packed.kept[name].equals(theirs):
-            yield f"{ours}: {name!r} differs from its original in {source.label}."
+        if name in packed.kept:
+            kept = packed.kept[name]
+            if not (kept.shape == theirs.shape if contents.is_converted else kept.equals(theirs)):
+                yield f"{ours}: {name!r} differs from its original in {source.label}."
         elif name in contents.by_tensor:
             if (contents.by_tensor[name][0].source_dtype, contents.source_shape(name)) != (theirs.dtype, theirs.shape):
                 yield f"{ours}: {name!r} is {theirs.dtype} {list(theirs.shape)} in {source.label}, and not here."
-        elif (twin := source.tensors.get(contents.ties.get(name, name))) and twin is not theirs:
-            yield from (() if twin.equals(theirs) else [f"{ours}: {name!r} is tied, but not in {source.label}."])
+        elif not source.tensors.get(contents.ties.get(name, name), theirs).equals(theirs):
+            yield f"{ours}: {name!r} is tied, but not in {source.label}."
 
 
 def _against(
@@ -61,15 +65,13 @@ def _against(
     from roleq_cli.checkpoint.comparing import compare
     from roleq_cli.ternary.kernels.compiling import announcing_compilation
 
-    if any(matrix.fit is Fit.CALIBRATED for matrix in packed.contents.matrices):
-        raise RoleqError(
-            f"{report.path}: is a converted model, whose matrices are not meant to be near the source's; "
-            "compare the two with `roleq eval --against`."
-        )
     if source.is_packed:
         raise RoleqError(f"{source.label}: is packed; --against takes the original checkpoint.")
     if faults := list(_mismatches(packed, source)):
         return replace(report, faults=tuple(faults))
+    if packed.contents.is_converted:
+        progress(Note(f"{report.path}: only names and shapes are compared with the source: {_CONVERTED}"))
+        return report
     sampler, checks = None if seed is None else np.random.default_rng(seed), []
     advance = counter(progress, "comparing", len(packed.contents.matrices))
     with announcing_compilation(progress):
@@ -108,6 +110,8 @@ def verify(
         file = open_source(packed).packed
     except BadFileError as fault:
         return Verification(label, (str(fault),))
+    if max_error is not None and file.contents.is_converted:
+        raise RoleqError(f"{label}: --max-error does not apply: {_CONVERTED}")
     with os_errors(label), Workers(threads) as workers:
         report = Verification(label, tuple(data_faults(file, workers)), tuple(map(MatrixCheck, file.contents.matrices)))
         if against is None or not report.ok:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def _json(result: "Evaluation") -> dict[str, Any]:
-    return {key: json_number(value) if isinstance(value, float) else value for key, value in asdict(result).items()}
+    fields = {key: value for key, value in asdict(result).items() if key != "listed"}
+    return {key: json_number(value) if isinstance(value, float) else value for key, value in fields.items()}
 
 
 def _show(results: list["Evaluation"]) -> None:
@@ -73,7 +74,11 @@ def eval(
             threads=threads,
             progress=outcome.progress,
         ):
-            outcome.fail(result) if isinstance(result, RoleqError) else results.append(result)
-        outcome.document["models"] = [_json(result) for result in results]
+            if isinstance(result, RoleqError):
+                outcome.fail(result)
+            else:
+                results.append(result)
+        outcome.document["models"] = [_json(result) for result in results if result.listed]
+        outcome.document["original"] = next((_json(result) for result in results if not result.listed), None)
         if results and outcome.wants_text():
             _show(results)

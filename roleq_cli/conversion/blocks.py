@@ -161,12 +161,12 @@ def _walk(job: Job, teacher: Teacher, text: Tensor, calibrating: int, depths: di
         job.progress(Step("quantizing blocks", int(state["done"]), len(halves)))
         weights = teacher.weights(half)
         with network.holding(weights):
-            walk.round_mixture(half, weights) if half.is_mixture else walk.round_branch(half, half.branches[0], weights)
-        layers = {site: network.slots[site].layer for site in half.sites}
-        work.save(
-            f"codes.{half.module}",
-            {k: v for s, layer in layers.items() for k, v in layer.codes().tensors(s.path).items()},
-        )  # type: ignore[operator]
+            if half.is_mixture:
+                walk.round_mixture(half, weights)
+            else:
+                walk.round_branch(half, half.branches[0], weights)
+        parts = [network.slots[site].codes().tensors(site.path) for site in half.sites]
+        work.save(f"codes.{half.module}", {name: tensor for part in parts for name, tensor in part.items()})
         for site in half.sites:
             network.slots[site].layer = torch.nn.Identity()
         state["done"] += 1

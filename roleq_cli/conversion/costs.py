@@ -48,7 +48,7 @@ def estimate(plan: OutputPlan, budget: Budget, arithmetic: Arithmetic, writes_te
     width, window, planes = anatomy.width, recipe.window, bits / 1.6
     vocabulary, item = anatomy.shapes[anatomy.embedding][0], plan.original.working_dtype.itemsize
     weights = sum(site.shape[0] * site.shape[1] for site in anatomy.sites)
-    ends = vocabulary * width * len(plan.original.ends)
+    ends = vocabulary * width * len(plan.original.anatomy.ends)
     active = [b for half in anatomy.halves for b in half.branches[: active_experts if half.is_mixture else 1]]
     used = sum(site.shape[0] * site.shape[1] for branch in active for site in (*branch.readers, branch.writer))
     activations = sum(sum(site.shape) for branch in active for site in (*branch.readers, branch.writer))
@@ -74,7 +74,7 @@ def estimate(plan: OutputPlan, budget: Budget, arithmetic: Arithmetic, writes_te
         seconds += recipe.steps * recipe.step_windows * window * (2 * student + passes + 3 * head)
     cache = cache_bytes_per_token(anatomy.halves) * window
     if writes_text:
-        seconds += all_tokens * (teacher + head + 30 * cache / exact)
+        seconds += all_tokens * (teacher + head + 4 * cache / exact)
 
     saved_for_backward = 6 * activations * window
     widest = max(anatomy.halves, key=lambda half: sum(b.writer.shape[1] ** 2 for b in half.branches))

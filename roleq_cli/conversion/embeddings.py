@@ -41,6 +41,9 @@ def load_packed_ends(job: Job, ends: dict[str, TernaryMatrix], dtype: torch.dtyp
 
 def pack_ends(job: Job, teacher: Teacher) -> dict[str, TernaryMatrix]:
     """Pack them, and put what they then are into the network."""
-    ends = {name: _packed(job, name, weight) for name, weight in zip(job.original.ends, teacher.ends(), strict=False)}
+    ends = {
+        name: _packed(job, name, weight)
+        for name, weight in zip(job.original.anatomy.ends, teacher.ends(), strict=False)
+    }
     load_packed_ends(job, ends, job.network.arithmetic.dtype)
     return ends

@@ -64,6 +64,10 @@ class Slot(nn.Module):
         self.layer: nn.Module = nn.Identity()
         self.tap: Callable[[Tensor], object] | None = None
 
+    def codes(self) -> Codes:
+        assert isinstance(self.layer, Ternary)
+        return self.layer.codes()
+
     def product(self, rows: Tensor) -> Tensor:
         """For inputs as the tap sees them."""
         return self.layer(rows) if self.bias is None else self.layer(rows) + self.bias

@@ -37,11 +37,6 @@ class Original:
         return self.anatomy.head == self.anatomy.embedding
 
     @property
-    def ends(self) -> list[str]:
-        """The embedding, and the head unless it is tied."""
-        return list(dict.fromkeys((self.anatomy.embedding, self.anatomy.head)))
-
-    @property
     def working_dtype(self) -> torch.dtype:
         """That of the rotated copy, which is no larger than the source."""
         wide = tensors.DTYPE_BITS[self.source.tensors[self.anatomy.sites[0].name].dtype] > 16
@@ -49,7 +44,7 @@ class Original:
 
     def check_values(self) -> None:
         """Refuse a NaN or an infinity now, and not after hours of work."""
-        others = (*self.ends, *(tensor.name for tensor in self.small.values()))
+        others = (*self.anatomy.ends, *(tensor.name for tensor in self.small.values()))
         for name, member in [*((name, 0) for name in others), *((s.name, s.member) for s in self.anatomy.sites)]:
             with about(self.source.tensors[name].label):
                 self.source.tensors[name].weights(member or 0).refuse_non_finite()
@@ -83,7 +78,7 @@ def examine(source: Checkpoint, arithmetic: Arithmetic, progress: Progress) -> t
     for path, tensor in small.items():
         if tensor.shape != (wanted := tuple(network.small[path].shape)):
             raise RoleqError(f"{tensor.label} has the shape {list(tensor.shape)}, and the config says {list(wanted)}.")
-    used = {anatomy.embedding, anatomy.head, *(part.name for part in (*anatomy.sites, *small.values()))}
+    used = {*anatomy.ends, *(site.name for site in anatomy.sites), *(tensor.name for tensor in small.values())}
     buffers = []
     for tensor in map(source.tensors.__getitem__, anatomy.shapes):
         if tensor.name in used and tensor.dtype not in tensors.FLOAT_NAMES:

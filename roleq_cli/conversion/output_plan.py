@@ -107,5 +107,5 @@ class OutputPlan:
         return PackedHeader(contents, [*others, *original.buffers])
 
     def planned_header(self, plane_units: PlaneUnits) -> PackedHeader:
-        layouts: dict[Site | str, Layout] = {name: self.end_layout(name) for name in self.original.ends}
+        layouts: dict[Site | str, Layout] = {name: self.end_layout(name) for name in self.original.anatomy.ends}
         return self.header(layouts | {site: self.layout(site, units) for site, units in plane_units.items()})

@@ -13,7 +13,7 @@ from roleq_cli.conversion.user_text import opening_tokens
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.errors import library_errors
 from roleq_cli.progress import Step
-from roleq_cli.runtime.skeleton import Continuation
+from roleq_cli.runtime.continuation import Continuation
 
 CACHE_BYTES = 3 << 30
 _MOST_ROWS = 128
@@ -39,9 +39,9 @@ def _sample(job: Job, openings: list[list[int]], first: int, total: int) -> Tens
     """Continue each opening to a whole window, at temperature 1 and straight on past any stop token."""
     network, window, generator = job.network, job.recipe.window, job.generator(f"text {first}")
     given = torch.tensor([(opening + [-1] * window)[:window] for opening in openings], device=network.arithmetic.device)
-    tokens, continuation = given.clone(), Continuation()
+    tokens, continuation = given.clone(), Continuation(network.model.base_model, window)
     for position in range(1, window):
-        output = continuation.run(network.model.base_model, tokens[:, position - 1, None])
+        output = continuation.run(tokens[:, position - 1, None])
         chances = network.logits(output.last_hidden_state[:, 0]).softmax(1).cumsum(1)
         draws = torch.rand(len(tokens), 1, generator=generator).to(chances.device) * chances[:, -1:]
         drawn = torch.searchsorted(chances, draws)[:, 0].clamp_max(chances.shape[1] - 1)

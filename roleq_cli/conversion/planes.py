@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from roleq_cli.checkpoint.anatomy import Site
 from roleq_cli.conversion.budget import MOST_PLANES, Budget
 from roleq_cli.conversion.job import Job
+from roleq_cli.conversion.layers import Dense
 from roleq_cli.conversion.output_plan import OutputPlan, PlaneUnits
 from roleq_cli.conversion.recipes import Ranking, Stage
 from roleq_cli.conversion.rotation import Teacher
@@ -50,11 +51,11 @@ def unit_scores(job: Job, teacher: Teacher, text: Tensor) -> Tensors:
             for site, score in scores.items()
         }
 
-    def watch(site: Site, layer: nn.Module, arguments: tuple[Tensor], outputs: Tensor) -> None:
+    def watch(site: Site, layer: Dense, arguments: tuple[Tensor], outputs: Tensor) -> None:
         inputs = [arguments[0].detach().bfloat16()]  # handed over, so that it is freed as the pass goes by
         outputs.register_hook(
             lambda gradient: _add_scores(job, site, layer.weight, scores[site], inputs.pop(), gradient)
-        )  # type: ignore[arg-type]
+        )
 
     def gradient_of(labels: Tensor, states: Tensor, run: slice) -> Tensor:
         return torch.autograd.grad(cross_entropy(network.logits(states), labels[run], reduction="sum"), states)[0]

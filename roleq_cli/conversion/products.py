@@ -8,6 +8,9 @@ from torch import Tensor
 
 from roleq_cli.conversion.int8_kernels import rescale_rows, round_rows
 
+_FEW_TOKENS = 128
+_PIECE_WEIGHTS = 1 << 20
+
 
 @dataclass(frozen=True)
 class Arithmetic:
@@ -52,10 +55,14 @@ class DenseProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, arithmetic: Arithmetic) -> Tensor:
         context.weight, context.arithmetic = weight, arithmetic
-        return arithmetic.product(inputs, weight.T)
+        if weight.dtype == arithmetic.dtype or weight.is_cuda or len(inputs) > _FEW_TOKENS:
+            return arithmetic.product(inputs, weight.T)
+        # Converting the whole weight would take longer than the product; a piece stays in the cache.
+        pieces = weight.split(max(_PIECE_WEIGHTS // weight.shape[1], 1))
+        return torch.cat([arithmetic.product(inputs, piece.T) for piece in pieces], dim=-1)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return context.arithmetic.product(gradient, context.weight), None, None
 
 
@@ -77,7 +84,7 @@ class TritProduct(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *parts, arithmetic = context.parts
         of_inputs, (of_b, of_a) = arithmetic.between_scales(gradient, *parts, context.saved_tensors)
         return of_inputs, of_a, None, of_b, None

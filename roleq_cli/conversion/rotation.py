@@ -7,6 +7,7 @@ Hadamard on the MLP's hidden layer, and the only one that is applied at run time
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import torch
@@ -139,7 +140,7 @@ def _rotate_half(job: Job, half: Half, stream: tuple[Tensor, Tensor] | None) -> 
 
 def _rotate_ends(job: Job, stream: tuple[Tensor, Tensor] | None) -> Tensors:
     original, anatomy, final_norm = job.original, job.original.anatomy, job.network.final_norm
-    tensors = {name: original.read(name) for name in original.ends}
+    tensors = {name: original.read(name) for name in original.anatomy.ends}
     if stream:
         rotation, inverse = (matrix.cpu() for matrix in stream)
         tensors[anatomy.embedding] = tensors[anatomy.embedding] @ inverse.T
@@ -158,11 +159,9 @@ def rotate(job: Job) -> Teacher:
         rotation = work.once("r1", lambda: _learn_stream_rotation(job))["rotation"].to(network.arithmetic.device)
         stream = (rotation, torch.linalg.inv(rotation.double()).float())  # as stored, it is not quite orthogonal
     small, advance = _read_small(job, lambda path: True), counter(job.progress, "rotating", len(halves) + 1)
-    for half in (*halves, None):
-        tensors = work.once(
-            f"rotated.{half.module if half else 'ends'}",
-            lambda half=half: _rotate_half(job, half, stream) if half else _rotate_ends(job, stream),  # type: ignore[misc]
-        )
+    parts = {half.module: partial(_rotate_half, job, half, stream) for half in halves}
+    for name, compute in (parts | {"ends": partial(_rotate_ends, job, stream)}).items():
+        tensors = work.once(f"rotated.{name}", compute)
         small |= {path: tensors[path].clone() for path in tensors.keys() & small.keys()}
         advance(1)
     network.load_small(small, stream[0] if stream and job.plan.stores_rotation else None)

@@ -22,8 +22,7 @@ def round_as_stored(job: Job) -> None:
     """Give the network the very scales and small parameters that the file will hold."""
     network = job.network
     for slot in network.slots.values():
-        assert isinstance(slot.layer, Ternary)
-        slot.layer = Ternary(slot.layer.codes().as_stored(), network.arithmetic)
+        slot.layer = Ternary(slot.codes().as_stored(), network.arithmetic)
     for path, parameter in network.small.items():
         parameter.copy_(parameter.to(getattr(torch, dense_type(job.original.small[path].dtype))))
 
@@ -31,8 +30,7 @@ def round_as_stored(job: Job) -> None:
 def _block_matrices(job: Job) -> dict[Site, TernaryMatrix]:
     matrices = {}
     for site, slot in job.network.slots.items():
-        assert isinstance(slot.layer, Ternary)
-        codes = slot.layer.codes()
+        codes = slot.codes()
         matrices[site] = codes.matrix(job.plan.layout(site, plane_units({site: codes.depths})[site]))
     return matrices
 

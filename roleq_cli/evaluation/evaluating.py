@@ -1,7 +1,8 @@
 """`eval`: models side by side."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class Evaluation:
     kl_divergence: float | None = None
     top_token_agreement: float | None = None
     tasks: dict[str, TaskScore] = field(default_factory=dict)
+    listed: bool = True  # False for an original that was given only to compare the others with
 
 
 @dataclass(frozen=True)
@@ -143,14 +145,14 @@ def evaluate_each(
             else:
                 yield result
         if unlisted:
-            yield unlisted
+            yield replace(unlisted, listed=False)
 
 
 def eval(models: Source | Sequence[Source], **options: Any) -> list[Evaluation]:
     """Score one model or several, with the options of `evaluate_each`. The first failure raises."""
     results = []
-    for result in evaluate_each(models if isinstance(models, list | tuple) else [models], **options):  # type: ignore[list-item]
+    for result in evaluate_each([models] if isinstance(models, str | os.PathLike) else models, **options):
         if isinstance(result, RoleqError):
             raise result
         results.append(result)
-    return results
+    return [result for result in results if result.listed]

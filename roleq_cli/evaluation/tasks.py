@@ -100,7 +100,7 @@ class TaskSet:
         from lm_eval import evaluate
         from lm_eval.models.huggingface import HFLM
 
-        scores = {}
+        scores: dict[str, TaskScore] = {}
         for done, tasks in enumerate(self._loaded):
             progress(Step("running tasks", done, len(self._loaded)))
             with _harness("fails on a task"):

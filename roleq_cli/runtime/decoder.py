@@ -19,7 +19,7 @@ from roleq_cli.runtime.packed_model import PackedModel
 from roleq_cli.runtime.rope import Rope, rope_of
 from roleq_cli.runtime.storing import build_stores
 from roleq_cli.runtime.threads import use_threads
-from roleq_cli.ternary.kernels.magnitudes import aligned_zeros
+from roleq_cli.ternary.kernels.arrays import aligned_zeros
 from roleq_cli.ternary.workers import Workers
 
 _CACHE_STEP = 256  # positions
@@ -50,7 +50,7 @@ def _windows(config: dict[str, Any], blocks: int) -> list[int]:
 def _settings(model: PackedModel) -> _Settings | None:
     """None unless the config and the shapes are as the kernels take them, which check no bounds."""
     anatomy = model.anatomy
-    config = dict(anatomy.architecture.lean_defaults or ()) | (model.source.config or {})
+    config: dict[str, Any] = dict(anatomy.architecture.lean_defaults or ()) | (model.source.config or {})
     attention, width = anatomy.halves[0].branches[0], anatomy.width
     try:
         heads = config["num_attention_heads"]
@@ -86,10 +86,9 @@ class Decoder:
     def __init__(self, model: PackedModel, settings: _Settings, threads: int | None, precise: bool) -> None:
         anatomy, packed, self._settings = model.anatomy, model.source.packed, settings
         self._threads, self._precise = use_threads(threads), precise
-        ends = dict.fromkeys((anatomy.embedding, anatomy.head))
         entries = [model.entry(site, model.vector(f"{site.path}.bias", site.shape[0])) for site in anatomy.sites]
         with Workers(threads) as workers:
-            (self.store,) = build_stores([[*entries, *map(model.entry, ends)]], workers)
+            (self.store,) = build_stores([[*entries, *map(model.entry, anatomy.ends)]], workers)
 
         def gain(norm: str, length: int) -> np.ndarray:
             if (vector := model.vector(f"{norm}.weight", length)) is None:
@@ -97,7 +96,7 @@ class Decoder:
             return vector
 
         halves, width, size = anatomy.halves, anatomy.width, settings.head_size
-        normed = [half.module for half in halves if anatomy.name_of(f"{half.module}.q_norm.weight")] and halves[::2]
+        normed = halves[::2] if anatomy.name_of(f"{halves[0].module}.q_norm.weight") else []
         head_gains = [gain(f"{half.module}.{kind}_norm", size) for half in normed for kind in "qk"]
         rotation = packed.rotation_tensor.read().copy() if packed.rotation_tensor else np.zeros(0, np.uint8)
         self.model = Model(
@@ -112,17 +111,22 @@ class Decoder:
             rotation.view(np.uint16).reshape(-1, width),
             settings.heads,
             settings.value_heads,
-            *(len(half.branches[0].readers) for half in halves[:2]),
+            len(halves[0].branches[0].readers),
+            len(halves[1].branches[0].readers),
             settings.epsilon,
         )
         if len(self.model.rotation) not in (0, width):
             raise RoleqError("has a rotation of another width than its embedding.")
-        self.vocabulary = min(anatomy.shapes[name][0] for name in ends)
+        self.vocabulary = min(anatomy.shapes[name][0] for name in anatomy.ends)
         blocks, terms = self.store.table[: len(entries)], PRECISE_TERMS if precise else USUAL_TERMS
         widest = max(sum(site.shape[0] for site in half.branches[0].readers) for half in halves)
-        shapes = (width, blocks[:, INPUTS].max(), max(widest, width))
+        stream, inputs, outputs = (
+            np.zeros((BATCH_TOKENS, n), np.float32) for n in (width, blocks[:, INPUTS].max(), max(widest, width))
+        )
         self._activations = Activations(
-            *(np.zeros((BATCH_TOKENS, length), np.float32) for length in shapes),
+            stream,
+            inputs,
+            outputs,
             np.zeros((ROTATION_SHARES, 2, width), np.float32),
             np.zeros((1, anatomy.shapes[anatomy.head][0]), np.float32),
         )
@@ -136,17 +140,14 @@ class Decoder:
         self._tokens: list[int] = []
 
     def _new_cache(self, positions: int) -> Cache:
-        def zeros(dtype: type, *shape: int) -> np.ndarray:
-            return aligned_zeros(int(np.prod(shape)), dtype).reshape(shape)
-
         heads, size = len(self.model.windows) * self.model.value_heads, self._settings.head_size
         strips = -(-size // STRIP)
         return Cache(
-            zeros(np.int16, heads, positions // STRIP, size, STRIP),
-            zeros(np.int16 if self._precise else np.int8, heads, strips, positions, STRIP),
-            zeros(np.float32, heads, 2, positions),
-            zeros(np.float32, self._threads, QUERIES, positions + 16),
-            zeros(np.float32, self._threads, QUERIES, strips * STRIP),
+            aligned_zeros(np.int16, heads, positions // STRIP, size, STRIP),
+            aligned_zeros(np.int16 if self._precise else np.int8, heads, strips, positions, STRIP),
+            aligned_zeros(np.float32, heads, 2, positions),
+            aligned_zeros(np.float32, self._threads, QUERIES, positions + 16),
+            aligned_zeros(np.float32, self._threads, QUERIES, strips * STRIP),
         )
 
     def _make_room(self, positions: int) -> None:
@@ -185,7 +186,7 @@ def lean_decoder(source: Checkpoint, threads: int | None = None, precise: bool =
     model = PackedModel(source)
     anatomy = model.anatomy
     with about(f"{source.label}:"):
-        all_packed = all(map(model.description, (anatomy.embedding, anatomy.head, *anatomy.sites)))
+        all_packed = all(map(model.description, anatomy.sites)) and all(map(model.description, anatomy.ends))
         if not all_packed or model.why_not_runnable() or not (settings := _settings(model)):
             return None
     with Workers(threads) as workers:

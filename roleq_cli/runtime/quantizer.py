@@ -10,6 +10,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from roleq_cli.checkpoint.anatomy import Site
 from roleq_cli.checkpoint.dense_reader import float_values
 from roleq_cli.checkpoint.integrity import check_data
 from roleq_cli.checkpoint.model_folder import QUANT_METHOD
@@ -34,10 +35,9 @@ class RoleqConfig(QuantizationConfigMixin):
 def _swap_modules(model: Any, packed: PackedModel, workers: Workers) -> None:
     anatomy = packed.anatomy
     sites = [site for site in anatomy.sites if packed.description(site)]
-    ends = [name for name in dict.fromkeys((anatomy.embedding, anatomy.head)) if packed.description(name)]
-    stores = dict(
-        zip((*sites, *ends), build_stores([[packed.entry(place)] for place in (*sites, *ends)], workers), strict=True)
-    )
+    ends = [name for name in anatomy.ends if packed.description(name)]
+    places: list[Site | str] = [*sites, *ends]
+    stores = dict(zip(places, build_stores([[packed.entry(place)] for place in places], workers), strict=True))
     if any(site in stores for half in anatomy.halves if half.is_mixture for site in half.sites):
         separate_experts(model, anatomy)
     workshop = Workshop([stores[site] for site in sites]) if sites else None

@@ -40,7 +40,7 @@ def empty_model(config: Any) -> Any:
     def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
         return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return AutoModelForCausalLM.from_config(config, dtype="float32", trust_remote_code=False).eval()
 
 
@@ -92,16 +92,3 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
-
-
-class Continuation:
-    """Runs a model on the next tokens of some sequences, with the keys and values of those before."""
-
-    def __init__(self) -> None:
-        self._cache: dict[str, Any] = {}
-
-    def run(self, model: Any, tokens: Tensor, **options: Any) -> Any:
-        output = model(tokens, use_cache=True, **self._cache, **options)
-        name = "cache" if "cache" in output else "past_key_values"  # the name differs between versions
-        self._cache = {name: output[name]}
-        return output

@@ -10,12 +10,11 @@ from roleq_cli.runtime.kernels.cpu import GROUP, PANEL
 from roleq_cli.runtime.kernels.relaying import add_plane, to_fractions
 from roleq_cli.runtime.kernels.store import ABSENT, Store
 from roleq_cli.ternary.bits import Layout
-from roleq_cli.ternary.kernels.magnitudes import aligned_zeros
+from roleq_cli.ternary.kernels.arrays import aligned_zeros, frozen
 from roleq_cli.ternary.keys import values_of
 from roleq_cli.ternary.matrix import TernaryMatrix
 from roleq_cli.ternary.packing import pack_trits, trit_range
 from roleq_cli.ternary.roles import Axis
-from roleq_cli.ternary.streaming_fit import frozen
 from roleq_cli.ternary.workers import Workers
 
 
@@ -80,7 +79,7 @@ def build_stores(groups: Sequence[Sequence[Entry]], workers: Workers) -> list[St
     for entries in groups:
         table, codes, floats, indices = _table(entries)
         stores.append(
-            Store(table, aligned_zeros(codes, np.uint8), np.zeros(floats, np.float32), np.zeros(indices, np.int32))
+            Store(table, aligned_zeros(np.uint8, codes), np.zeros(floats, np.float32), np.zeros(indices, np.int32))
         )
         jobs += [(stores[-1], row, entry) for row, entry in zip(table, entries, strict=True)]
     jobs.sort(key=lambda job: -job[1][field.ROWS] * job[1][field.COLUMNS])  # so that no thread ends alone

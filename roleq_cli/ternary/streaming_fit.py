@@ -8,6 +8,7 @@ import numpy as np
 
 from roleq_cli.ternary.bits import TRITS_PER_BYTE, Layout, payload_bytes
 from roleq_cli.ternary.float_types import FloatType
+from roleq_cli.ternary.kernels.arrays import frozen
 from roleq_cli.ternary.kernels.coding import encode
 from roleq_cli.ternary.kernels.joint_planes import fit_joint_planes
 from roleq_cli.ternary.kernels.magnitudes import LONGEST_INTEGER_UNIT, new_magnitudes
@@ -35,13 +36,6 @@ class _Levels:
 
     cutoffs: np.ndarray
     patterns: np.ndarray
-
-
-def frozen(array: np.ndarray) -> np.ndarray:
-    """A read-only view. numba would compile each kernel again for a writable array."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 def _each_unit(

@@ -61,7 +61,8 @@ def test_the_command_converts_a_chat_model_that_stays_one(roleq, model, monkeypa
     assert all(words in ran.err for words in ("GB of memory", "block 2 of 2, error"))
     assert roleq("account", "m.roleq", "--json").json["total"] == ran.json["total"]
     assert ran.json["total"]["file_bytes"] == len(weights_of("m.roleq"))
-    assert roleq("verify", "m.roleq").code == roleq("unpack", "m.roleq").code == 0
+    assert roleq("verify", "m.roleq", "--against", model).code == roleq("unpack", "m.roleq").code == 0
+    roleq("verify", "m.roleq", "--against", model, "--max-error", 1).refused("roleq eval")
     card = Path("m.roleq/README.md").read_text()
     assert card.startswith("---\nlicense: mit\n---\n") and card.endswith("Their card.\n") and str(model) not in card
     assert all(f"{x:.4f}" in card for x in (ran.json["held_out_kl"], ran.json["total"]["block_bits_per_weight"]))
@@ -213,8 +214,9 @@ def test_a_family_says_which_rotation_it_goes_without(tmp_path, family):
     assert "without the rotation r1" in notes_of(save_tiny_model(tmp_path / "m", family), dry_run=True)
 
 
-def test_own_text_is_half_chat_and_follows_the_models_chances(tmp_path):
-    job, _ = float32_job(save_tiny_model(tmp_path / "m"), replace(PAPER, text_windows=100))
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_own_text_is_half_chat_and_follows_the_models_chances(tmp_path, family):
+    job, _ = float32_job(save_tiny_model(tmp_path / "m", family), replace(PAPER, text_windows=100))
     with torch.no_grad():
         tokens = write_calibration(job, rotate(job), byte_tokenizer())
     assert [line.startswith("<s>user: ") for line in byte_tokenizer().batch_decode(tokens)] == [False, True] * 52

@@ -32,7 +32,8 @@ def text():
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "gpt2"])
 def test_scores_are_those_that_stock_transformers_gives(roleq, tmp_path, text, family):
     convert(save_tiny_model(tmp_path / "m", family))
-    ours, original = roleq("eval", "out", "--against", "m", "--text", text, "--windows", 5, "--json").json["models"]
+    found = roleq("eval", "out", "--against", "m", "--text", text, "--windows", 5, "--json").json
+    (ours,), original = found["models"], found["original"]
     windows = torch.tensor(byte_tokenizer()(TEXT).input_ids[: 5 * CONTEXT]).view(5, CONTEXT)
     unpacked = roleq_cli.unpack("out", dtype="float32").output
     got, wanted = (stock_logits(folder, windows)[:, :-1].log_softmax(-1) for folder in (unpacked, "m"))

@@ -89,7 +89,8 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_lengths(roleq, model):
 def test_templates_render_as_in_transformers_and_cannot_escape(tmp_path):
     template = (
         "{{ bos_token }}\n{% for m in messages %}\n  {% if not m.content %}{% continue %}{% endif %}\n"
-        "{%- generation %}{{ m | tojson }}{% endgeneration %}{{ eos_token }}{% endfor %}{% if tools is none %}!{% endif %}"
+        "{%- generation %}{{ m | tojson }}{% endgeneration %}{{ eos_token }}{% endfor %}"
+        "{% if tools is none %}!{% endif %}"
     )
     folder, messages = (
         save_tiny_model(tmp_path / "m"),

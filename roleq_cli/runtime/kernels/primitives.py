@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from roleq_cli.runtime.kernels.cpu import HAS_AVX2, HAS_VNNI, PANEL, QUERIES, STRIP, TILE
-from roleq_cli.ternary.kernels.transposing import element_pointer, prefetch_address
+from roleq_cli.ternary.kernels.addresses import element_pointer, prefetch_address
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _BYTES = 64 if HAS_VNNI else 32  # in a register

@@ -29,7 +29,7 @@ from roleq_cli.ternary.kernels.compiling import bare_kernel, parallel_kernel
 COARSEST_STEP = 1 / 8
 USUAL_TERMS, PRECISE_TERMS = 2, 3
 BATCH_TOKENS = 24 * TILE  # their rounded inputs stay in the cache
-_SHARE_BYTES = 1 << 17  # of codes for one token: few enough to keep threads even, enough to keep memory streaming
+_SHARES_PER_WORKER = 4  # for few tokens: enough to keep threads even, few enough to keep memory streaming
 
 
 @bare_kernel
@@ -97,13 +97,14 @@ def tile_totals(digits: np.ndarray, groups: int, inputs: np.ndarray, totals: np.
 
 
 @bare_kernel
-def _gather(totals: np.ndarray, room: Room, slot: int, term: int, token: int, panel: int) -> None:
+def _gather(totals: np.ndarray, surplus: int, step: float, adds: bool, out: np.ndarray) -> None:
     """A digit is a trit plus one, so the sum of the inputs comes off again."""
-    step, surplus = room.steps[slot, term, token], room.input_sums[slot, term, token]
-    out = room.products[slot, token][panel * PANEL :]
-    for i in range(PANEL):
-        value = step * np.float32(np.int32(totals[i] - surplus))
-        out[i] = out[i] + value if term else value
+    if adds:
+        for i in range(len(out)):
+            out[i] += step * np.float32(np.int32(totals[i] - surplus))
+    else:
+        for i in range(len(out)):
+            out[i] = step * np.float32(np.int32(totals[i] - surplus))
 
 
 @bare_kernel
@@ -112,15 +113,21 @@ def _multiply_panel(store: Store, matrix: int, panel: int, room: Room, slot: int
     codes, tiled = store.codes[store.table[matrix, CODES] + 4 * PANEL * groups * panel :], tokens - tokens % TILE
     if tiled:
         decode_panel(codes, groups, digits)
-    for first in range(0, tiled, TILE):
-        tile_totals(digits, groups, room.inputs[slot, 0][first:], totals)
-        for token in range(first, first + TILE):
-            _gather(totals[(token - first) * PANEL :], room, slot, 0, token, panel)
     for term in range(room.steps.shape[1]):
-        for token in range(0 if term else tiled, tokens):
-            if not term or room.steps[slot, term, token] > 0:
-                packed_totals(codes, groups, room.inputs[slot, term, token], totals)
-                _gather(totals, room, slot, term, token, panel)
+        steps, inputs = room.steps[slot, term], room.inputs[slot, term]
+        for first in range(0, tokens, TILE):
+            last, used = min(first + TILE, tokens), 0
+            for token in range(first, last):
+                used += steps[token] != 0
+            as_tile = last <= tiled and 2 * used >= TILE
+            if as_tile:
+                tile_totals(digits, groups, inputs[first:], totals)
+            for token in range(first, last):
+                if steps[token] != 0 or not term:
+                    if not as_tile:
+                        packed_totals(codes, groups, inputs[token], totals)
+                    own, out = totals[as_tile * (token - first) * PANEL :], room.products[slot, token][panel * PANEL :]
+                    _gather(own, room.input_sums[slot, term, token], steps[token], term > 0, out[:PANEL])
 
 
 @bare_kernel
@@ -147,12 +154,10 @@ def multiply(
         _prepare(store, first + item % count, inputs[item // count], room, item % count, item // count, worker)
     for slot in range(count):
         panels += store.table[first + slot, PANELS]
-    share = max(
-        min(_SHARE_BYTES // (4 * PANEL * store.table[first, GROUPS] * tokens), panels // (4 * len(room.totals))), 1
-    )
-    while take(team, worker, (panels + share - 1) // share):
+    shares = panels if tokens >= TILE else min(panels, _SHARES_PER_WORKER * len(room.totals))
+    while take(team, worker, shares):
         item = taken(team, worker)
-        for index in range(item * share, min((item + 1) * share, panels)):
+        for index in range(item * panels // shares, (item + 1) * panels // shares):
             slot, panel = 0, index
             while panel >= store.table[first + slot, PANELS]:
                 slot, panel = slot + 1, panel - store.table[first + slot, PANELS]

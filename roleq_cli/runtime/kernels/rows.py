@@ -1,5 +1,7 @@
 """Arithmetic on one token's vector, in loops that run in vector lanes."""
 
+from typing import Any
+
 import numpy as np
 
 from roleq_cli.ternary.kernels.compiling import bare_kernel
@@ -18,7 +20,7 @@ def largest_magnitude(values: np.ndarray) -> float:
 
 
 @bare_kernel
-def mean_square(values: np.ndarray) -> float:
+def mean_square(values: np.ndarray) -> np.float32:
     total = f32(0)
     for i in range(len(values)):
         total += values[i] * values[i]
@@ -47,7 +49,7 @@ def add(values: np.ndarray, out: np.ndarray) -> None:
 @bare_kernel
 def exponential(value: float) -> float:
     """e^value to about 1e-6, as 2^whole times a short series; the C library's is not vectorised."""
-    clipped = min(max(value, f32(-80)), f32(80))
+    clipped: Any = min(max(value, f32(-80)), f32(80))
     whole = np.rint(clipped * f32(1.442695041))
     rest = clipped - whole * f32(0.693147181)
     series = f32(1 / 24) + rest * (f32(1 / 120) + rest * f32(1 / 720))

@@ -72,9 +72,11 @@ def _place(
 
 
 @bare_kernel
-def _add_and_norm(team: np.ndarray, worker: int, model: Model, norm: int, now: Activations, count: int) -> None:
-    while take(team, worker, count):
-        token = taken(team, worker)
+def _add_and_norm(
+    team: np.ndarray, worker: int, model: Model, norm: int, now: Activations, first: int, count: int
+) -> None:
+    while take(team, worker, count - first):
+        token = first + taken(team, worker)
         if norm:
             rows.add(now.outputs[token], now.stream[token])
         rows.rms_norm(now.stream[token], model.gains[norm], model.epsilon, now.inputs[token])
@@ -142,7 +144,7 @@ def _work(
     for block in range(len(model.windows)):
         attention = per_block * block
         mlp = attention + model.attention_readers + 1
-        _add_and_norm(team, worker, model, 2 * block, now, count)
+        _add_and_norm(team, worker, model, 2 * block, now, np.int64(0), count)
         multiply(team, worker, store, attention, model.attention_readers, inputs, outputs, room)
         parts = 1 if count > 1 else min(heads, len(room.totals))  # one token's heads are shared out
         while take(team, worker, count * parts):
@@ -150,30 +152,23 @@ def _work(
             token, part = divmod(item, parts)
             for head in range(part * heads // parts, (part + 1) * heads // parts):
                 _place(model, block, head, cache, position + token, angles[token], outputs[token])
-        attend(
-            team,
-            worker,
-            cache,
-            block * heads,
-            heads,
-            model.heads // heads,
-            model.windows[block],
-            position,
-            outputs,
-            inputs,
-        )
-        multiply(team, worker, store, mlp - 1, one, inputs, outputs, room)
+        # Of the last block's outputs, only the last token's are ever read.
+        first = count - wants_logits if block == len(model.windows) - 1 else 0
+        if first == count:
+            return
+        live, results, window = inputs[first:], outputs[first:], model.windows[block]
+        attend(team, worker, cache, block * heads, heads, model.heads // heads, window, position + first, results, live)
+        multiply(team, worker, store, mlp - 1, one, live, results, room)
 
-        _add_and_norm(team, worker, model, 2 * block + 1, now, count)
-        multiply(team, worker, store, mlp, model.mlp_readers, inputs, outputs, room)
+        _add_and_norm(team, worker, model, 2 * block + 1, now, first, count)
+        multiply(team, worker, store, mlp, model.mlp_readers, live, results, room)
         hidden = store.table[mlp + model.mlp_readers, INPUTS]
-        while take(team, worker, count):
+        while take(team, worker, len(live)):
             token = taken(team, worker)
-            rows.gated(outputs[token], outputs[token][hidden:], inputs[token][:hidden])
-        multiply(team, worker, store, mlp + model.mlp_readers, one, inputs, outputs, room)
-    if wants_logits:
-        _leave(team, worker, model, now, count - 1)
-        multiply(team, worker, store, len(store.table) - 1, one, now.inputs[:1], now.logits, head_room)
+            rows.gated(results[token], results[token][hidden:], live[token][:hidden])
+        multiply(team, worker, store, mlp + model.mlp_readers, one, live, results, room)
+    _leave(team, worker, model, now, count - 1)
+    multiply(team, worker, store, len(store.table) - 1, one, now.inputs[:1], now.logits, head_room)
 
 
 @parallel_kernel

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roleq_cli.runtime.kernels.cpu import GROUP, PANEL, TILE
-from roleq_cli.ternary.kernels.magnitudes import aligned_zeros
+from roleq_cli.ternary.kernels.arrays import aligned_zeros
 
 # The fields of a matrix's row in the table: sizes, then offsets into the other arrays.
 OUTPUTS, INPUTS, ROWS, COLUMNS, PANELS, GROUPS, HADAMARD, CODES, BEFORE, AFTER, BIAS, FURTHER, FIELDS = range(13)
@@ -38,17 +38,14 @@ class Room(NamedTuple):
 def new_room(table: np.ndarray, matrices: int, terms: int, tokens: int, workers: int) -> Room:
     """For so many of these matrices at once."""
 
-    def zeros(dtype: type, *shape: int) -> np.ndarray:
-        return aligned_zeros(int(np.prod(shape)), dtype).reshape(shape)
-
     # An odd number of cache lines keeps the tokens' rows out of each other's cache sets.
     columns, rows = 64 * (int(table[:, GROUPS].max()) * GROUP // 64 + 1 | 1), int(table[:, PANELS].max()) * PANEL + 16
     return Room(
-        zeros(np.int8, matrices, terms, tokens, columns),
-        zeros(np.float32, matrices, terms, tokens),
-        zeros(np.int32, matrices, terms, tokens),
-        zeros(np.float32, matrices, tokens, rows),
-        zeros(np.float32, workers, 2, columns),
-        zeros(np.uint8, workers, columns * PANEL if tokens >= TILE else 0),
-        zeros(np.int32, workers, TILE * PANEL),
+        aligned_zeros(np.int8, matrices, terms, tokens, columns),
+        aligned_zeros(np.float32, matrices, terms, tokens),
+        aligned_zeros(np.int32, matrices, terms, tokens),
+        aligned_zeros(np.float32, matrices, tokens, rows),
+        aligned_zeros(np.float32, workers, 2, columns),
+        aligned_zeros(np.uint8, workers, columns * PANEL if tokens >= TILE else 0),
+        aligned_zeros(np.int32, workers, TILE * PANEL),
     )

@@ -11,8 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from roleq_cli.ternary.kernels.addresses import element_pointer
 from roleq_cli.ternary.kernels.compiling import bare_kernel, kernel
-from roleq_cli.ternary.kernels.transposing import element_pointer
 
 _LINE = 16  # counters that different threads write lie this far apart
 _CLAIMED, _DONE, _OWN = 0, _LINE, 2 * _LINE

@@ -12,6 +12,7 @@ import numpy as np
 from numba.extending import overload
 
 from roleq_cli.ternary.float_types import FloatLayout
+from roleq_cli.ternary.kernels.arrays import aligned_zeros
 from roleq_cli.ternary.kernels.compiling import kernel, summing_kernel
 from roleq_cli.ternary.kernels.scalars import as_float, shift_left, shift_right, value_of
 from roleq_cli.ternary.kernels.transposing import SIDE, transpose_square
@@ -23,15 +24,8 @@ _CHUNK = 1 << (32 - _INTEGER_BITS)  # so many integers add up within 32 bits
 _TILE_BYTES = 1 << 20
 
 
-def aligned_zeros(count: int, dtype: type) -> np.ndarray:
-    """Zeros that begin on a cache line, since a vector that straddles two takes twice as long to load."""
-    room = np.zeros(count * np.dtype(dtype).itemsize + 64, np.uint8)
-    start = -room.__array_interface__["data"][0] % 64
-    return room[start : start + len(room) - 64].view(dtype)
-
-
 def new_magnitudes(length: int, key_bytes: int) -> np.ndarray:
-    return aligned_zeros(length + -length % _LANES, np.uint32 if key_bytes == 2 else np.float64)
+    return aligned_zeros(np.uint32 if key_bytes == 2 else np.float64, length + -length % _LANES)
 
 
 @summing_kernel
