@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from roleq_cli.checkpoint.accounting import Account, planned_account
 from roleq_cli.checkpoint.destinations import check_output, check_room, default_output
@@ -116,7 +117,10 @@ def quantize_each(
     threads: int | None = None,
     progress: Progress = silent,
 ) -> Iterator[Quantization | RoleqError]:
-    """`quantize` for each source, giving its report or its error. With several, `output` is a folder."""
+    """Each source's report or its error. With several, `output` is a folder.
+
+    `role` is `"writer"`, `"GLOB=ROLE"`, a list of such, or a map from globs to roles. `roles` is a TOML file.
+    """
     check_planes(planes)
     declarations = declare(role, Path(roles) if roles else None)
     settings = Settings(declarations, AxisRule.parse(axis), planes, FloatType.parse_or_none(scale_dtype))
@@ -150,37 +154,12 @@ def quantize_each(
                 yield report
 
 
-def quantize(
-    source: Source,
-    output: Source | None = None,
-    *,
-    role: RoleOption = None,
-    roles: Source | None = None,
-    axis: AxisRule | str = AxisRule.ROLE,
-    planes: int = 1,
-    scale_dtype: FloatType | str | None = None,
-    dry_run: bool = False,
-    force: bool = False,
-    threads: int | None = None,
-    progress: Progress = silent,
-) -> Quantization:
+def quantize(source: Source, output: Source | None = None, **options: Any) -> Quantization:
     """Fit and pack every reader and writer of a file, a model folder or a model id, and copy the rest.
 
-    `role` is `"writer"`, `"GLOB=ROLE"`, a list of such, or a map from globs to roles. `roles` is a TOML file.
+    The options are those of `quantize_each`.
     """
-    (result,) = quantize_each(
-        [source],
-        output,
-        role=role,
-        roles=roles,
-        axis=axis,
-        planes=planes,
-        scale_dtype=scale_dtype,
-        dry_run=dry_run,
-        force=force,
-        threads=threads,
-        progress=progress,
-    )
+    (result,) = quantize_each([source], output, **options)
     if isinstance(result, RoleqError):
         raise result
     return result

@@ -1,5 +1,6 @@
 """What a conversion will take: memory, disk and time."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import psutil
 import torch
 
 from roleq_cli.conversion.blocks import BATCH_TOKENS
-from roleq_cli.conversion.budget import Budget
+from roleq_cli.conversion.budget import Budget, block_bits
 from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.own_text import CACHE_BYTES, cache_bytes_per_token
 from roleq_cli.conversion.products import Arithmetic
@@ -42,59 +43,97 @@ def _operations_per_second(product: Callable[[torch.Tensor], torch.Tensor], devi
     return 2 * len(square) ** 3 / min(times)
 
 
-def estimate(plan: OutputPlan, budget: Budget, arithmetic: Arithmetic, writes_text: bool, active_experts: int) -> Costs:
-    """From counts of operations, and this device's speed on one large product."""
-    recipe, anatomy, bits = plan.recipe, plan.original.anatomy, budget.expected_bits(plan)
-    width, window, planes = anatomy.width, recipe.window, bits / 1.6
-    vocabulary, item = anatomy.shapes[anatomy.embedding][0], plan.original.working_dtype.itemsize
-    weights = sum(site.shape[0] * site.shape[1] for site in anatomy.sites)
-    ends = vocabulary * width * len(plan.original.anatomy.ends)
-    active = [b for half in anatomy.halves for b in half.branches[: active_experts if half.is_mixture else 1]]
-    used = sum(site.shape[0] * site.shape[1] for branch in active for site in (*branch.readers, branch.writer))
-    activations = sum(sum(site.shape) for branch in active for site in (*branch.readers, branch.writer))
-    all_tokens = (recipe.text_windows + recipe.held_out_windows) * window
-    fitted_tokens = min(recipe.feedback_windows, recipe.text_windows) * window
+@dataclass(frozen=True)
+class _Counts:
+    """The sizes that a conversion's costs follow from."""
 
-    exact = _operations_per_second(lambda square: square @ square, arithmetic.device)
-    dense = _operations_per_second(lambda square: arithmetic.product(square, square), arithmetic.device)
-    trits = max(dense, 4 * exact) if arithmetic.int8 else dense
-    passes = (_PASS_OPERATIONS * activations + 2 * len(anatomy.halves) * window * width) / exact
-    head = (2 / dense + 50 / width / exact) * vocabulary * width
-    teacher, student = 2 * used / dense + passes, 2 * used * planes / trits + passes
-    seconds = all_tokens * teacher + fitted_tokens * (student + (1 + recipe.drift_correction) * teacher * 0.8)
-    for site in anatomy.sites:
-        seconds += (site.shape[1] ** 3 / 3 + 4 * site.shape[0] * site.shape[1] ** 2) / exact + site.shape[1] * 6e-5
-    seconds += (weights * 2e-8 + ends * 1.5e-8) * 2 / torch.get_num_threads()
+    planes: float  # on average
+    weights: int  # in the blocks
+    end_weights: int
+    used_weights: int  # by one token, which does not reach every expert
+    activations: int  # that one token has at the matrices' inputs and outputs
+    tokens: int
+    feedback_tokens: int
+    written_cache_bytes: int  # the keys and values of one window, or 0 if the text is given
+
+    @staticmethod
+    def of(plan: OutputPlan, bits: float, writes_text: bool, active_experts: int) -> "_Counts":
+        recipe, anatomy = plan.recipe, plan.original.anatomy
+        branches = [branch for half in anatomy.halves for branch in half.branches[:active_experts]]
+        used = [site for branch in branches for site in (*branch.readers, branch.writer)]
+        return _Counts(
+            planes=bits / 1.6,
+            weights=sum(math.prod(site.shape) for site in anatomy.sites),
+            end_weights=sum(math.prod(anatomy.shapes[name]) for name in anatomy.ends),
+            used_weights=sum(math.prod(site.shape) for site in used),
+            activations=sum(sum(site.shape) for site in used),
+            tokens=(recipe.text_windows + recipe.held_out_windows) * recipe.window,
+            feedback_tokens=min(recipe.feedback_windows, recipe.text_windows) * recipe.window,
+            written_cache_bytes=writes_text * cache_bytes_per_token(anatomy.halves) * recipe.window,
+        )
+
+
+def _seconds(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic) -> float:
+    """Counts of operations over this device's speed on one large product. Bare constants are measured seconds."""
+    recipe, anatomy = plan.recipe, plan.original.anatomy
+    width, window, vocabulary = anatomy.width, recipe.window, anatomy.shapes[anatomy.head][0]
+    float32_rate = _operations_per_second(lambda square: square @ square, arithmetic.device)
+    dense_rate = _operations_per_second(lambda square: arithmetic.product(square, square), arithmetic.device)
+    trit_rate = max(dense_rate, 4 * float32_rate) if arithmetic.int8 else dense_rate
+
+    # One token's forward pass.
+    between_products = (_PASS_OPERATIONS * counts.activations + 2 * len(anatomy.halves) * window * width) / float32_rate
+    teacher = 2 * counts.used_weights / dense_rate + between_products
+    student = 2 * counts.used_weights * counts.planes / trit_rate + between_products
+    head = vocabulary * (2 * width / dense_rate + 50 / float32_rate)
+
+    hessians = 0.8 * teacher * (1 + recipe.drift_correction)
+    seconds = counts.tokens * teacher + counts.feedback_tokens * (student + hessians)
+    for outputs, inputs in (site.shape for site in anatomy.sites):
+        seconds += (inputs**3 / 3 + 4 * outputs * inputs**2) / float32_rate + inputs * 6e-5
+    seconds += (counts.weights * 4e-8 + counts.end_weights * 3e-8) / torch.get_num_threads()
     if plan.rotates:
-        seconds += 2 * (weights + ends) * width / exact
-        seconds += recipe.rotation_steps * (4 * STEP_UNITS * width**2 / dense + 4 * width**3 / exact)
+        seconds += 2 * (counts.weights + counts.end_weights) * width / float32_rate
+        seconds += recipe.rotation_steps * 4 * width**2 * (STEP_UNITS / dense_rate + width / float32_rate)
+    if counts.written_cache_bytes:
+        seconds += counts.tokens * (teacher + head + 4 * counts.written_cache_bytes / float32_rate)
     if recipe.runs(Stage.PLANES):
-        seconds += recipe.ranking_windows * (window * (3 * teacher + 2 * head) + weights * 4e-9)
+        seconds += recipe.ranking_windows * (window * (3 * teacher + 2 * head) + counts.weights * 4e-9)
     if recipe.runs(Stage.DISTILLATION):
-        seconds += recipe.steps * recipe.step_windows * window * (2 * student + passes + 3 * head)
-    cache = cache_bytes_per_token(anatomy.halves) * window
-    if writes_text:
-        seconds += all_tokens * (teacher + head + 4 * cache / exact)
+        seconds += recipe.steps * recipe.step_windows * window * (2 * student + between_products + 3 * head)
+    return seconds
 
-    saved_for_backward = 6 * activations * window
-    widest = max(anatomy.halves, key=lambda half: sum(b.writer.shape[1] ** 2 for b in half.branches))
+
+def _stream_bytes(plan: OutputPlan, counts: _Counts) -> int:
+    """The teacher's and the student's streams, twice over while they are saved or loaded."""
+    return 8 * plan.original.anatomy.width * (counts.tokens + counts.feedback_tokens)
+
+
+def _memory_bytes(plan: OutputPlan, counts: _Counts) -> int:
+    """That of the hungriest stage, on top of what all hold."""
+    recipe, anatomy, item = plan.recipe, plan.original.anatomy, plan.original.working_dtype.itemsize
+    teacher, for_backward = item * counts.weights, 6 * counts.activations * recipe.window
+    widest = max(anatomy.halves, key=lambda half: sum(branch.writer.shape[1] ** 2 for branch in half.branches))
     hidden = widest.branches[0].writer.shape[1]
-    streams = 4 * width * (all_tokens + fitted_tokens)
-    stages = (
-        4 * min(weights, POOL_WEIGHTS) + 8 * ends,
-        item * weights + (min(CACHE_BYTES, cache * all_tokens // window) if writes_text else 0),
-        item * weights + saved_for_backward if recipe.runs(Stage.PLANES) else 0,
-        2 * streams + hidden * (2 * fitted_tokens + 24 * BATCH_TOKENS + 4 * hidden * (4 + len(widest.branches))),
-        weights * planes + saved_for_backward * (1 + planes) / 2 + item * width * all_tokens + 4 * ends,
-    )
-    least = plan.planned_header(plan.full(1)).file_bytes
-    file_bytes = int(least + max(bits - 8 * least_block_bytes(plan) / weights, 0) * weights / 8)
-    disk = item * (weights + ends + width * all_tokens) + 2 * streams + 2 * file_bytes
-    return Costs(int(_LIBRARY_BYTES + item * ends + max(stages)), disk, seconds, file_bytes, bits)
+
+    rotation = 4 * min(counts.weights, POOL_WEIGHTS) + 8 * counts.end_weights
+    writing = teacher + min(CACHE_BYTES, counts.written_cache_bytes * counts.tokens // recipe.window)
+    ranking = teacher + for_backward if recipe.runs(Stage.PLANES) else 0
+    hessians = 4 * hidden**2 * (4 + len(widest.branches))
+    feedback = _stream_bytes(plan, counts) + hidden * (2 * counts.feedback_tokens + 24 * BATCH_TOKENS) + hessians
+    student = counts.weights * counts.planes + for_backward * (1 + counts.planes) / 2
+    distillation = student + item * anatomy.width * counts.tokens + 4 * counts.end_weights
+    return int(_LIBRARY_BYTES + item * counts.end_weights + max(rotation, writing, ranking, feedback, distillation))
 
 
-def least_block_bytes(plan: OutputPlan) -> int:
-    return sum(plan.layout(*item).bits.stored_bytes for item in plan.full(1).items())
+def estimate(plan: OutputPlan, budget: Budget, arithmetic: Arithmetic, writes_text: bool, active_experts: int) -> Costs:
+    bits, one_plane = budget.expected_bits(plan), plan.full(1)
+    counts = _Counts.of(plan, bits, writes_text, active_experts)
+    further_bits = max(bits - block_bits(plan, one_plane), 0)
+    file_bytes = plan.planned_header(one_plane).file_bytes + int(further_bits * counts.weights / 8)
+    floats = counts.weights + counts.end_weights + plan.original.anatomy.width * counts.tokens
+    disk = plan.original.working_dtype.itemsize * floats + _stream_bytes(plan, counts) + 2 * file_bytes
+    return Costs(_memory_bytes(plan, counts), disk, _seconds(plan, counts, arithmetic), file_bytes, bits)
 
 
 def available_memory(device: torch.device) -> int:

@@ -46,13 +46,11 @@ def empty_model(config: Any) -> Any:
 
 def check_matrices(model: nn.Module, anatomy: Anatomy) -> None:
     """Refuse matrices that are not those which the config describes."""
-    blocks = len(model.get_submodule(anatomy.path(anatomy.architecture.blocks)))  # type: ignore[arg-type]
+    blocks = len(list(model.get_submodule(anatomy.path(anatomy.architecture.blocks)).children()))
     if 2 * blocks != len(anatomy.halves):
         raise RoleqError(f"holds {len(anatomy.halves) // 2} blocks, and its config says {blocks}.")
-    wanted = {
-        name: model.get_parameter(anatomy.path(f"{anatomy.architecture.embedding}.weight")).shape
-        for name in (anatomy.embedding, anatomy.head)
-    }
+    embedding = model.get_parameter(anatomy.path(f"{anatomy.architecture.embedding}.weight"))
+    wanted: dict[str, tuple[int, ...]] = dict.fromkeys(anatomy.ends, embedding.shape)
     for half in anatomy.halves:
         if not half.is_mixture:
             wanted |= {site.name: model.get_parameter(f"{site.path}.weight").shape for site in half.sites}
@@ -62,8 +60,8 @@ def check_matrices(model: nn.Module, anatomy: Anatomy) -> None:
             raise RoleqError(f"holds {len(half.branches)} experts in {half.module!r}, and its config says {experts}.")
         for branch in half.branches:
             stack = () if branch.writer.member is None else (experts,)
-            wanted |= {site.name: (*stack, 2 * hidden // len(branch.readers), width) for site in branch.readers}  # type: ignore[misc]
-            wanted[branch.writer.name] = (*stack, width, hidden)  # type: ignore[assignment]
+            wanted |= {site.name: (*stack, 2 * hidden // len(branch.readers), width) for site in branch.readers}
+            wanted[branch.writer.name] = (*stack, width, hidden)
     for name, shape in wanted.items():
         if tuple(shape) != anatomy.shapes[name]:
             raise RoleqError(f"{name!r} has the shape {list(anatomy.shapes[name])}, and its config says {list(shape)}.")

@@ -1,0 +1,60 @@
+"""What the lean decoder takes from a model's config, and whether it can run that model at all."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from roleq_cli.runtime.packed_model import PackedModel
+from roleq_cli.runtime.rope import Rope, rope_of
+
+
+@dataclass(frozen=True)
+class Settings:
+    heads: int
+    value_heads: int
+    head_size: int
+    epsilon: float
+    windows: list[int]
+    rope: Rope
+
+
+def _windows(config: dict[str, Any], blocks: int) -> list[int]:
+    """How far back each block attends."""
+    longest, window = config["max_position_embeddings"], config.get("sliding_window")
+    if not window or not config.get("use_sliding_window", True):
+        return [longest] * blocks
+    if "max_window_layers" not in config:
+        return [window] * blocks
+    kinds = config.get("layer_types") or [None] * blocks
+    slides = [kind == "sliding_attention" if kind else i >= config["max_window_layers"] for i, kind in enumerate(kinds)]
+    return [window if sliding else longest for sliding in slides]
+
+
+def lean_settings(model: PackedModel) -> Settings | None:
+    """None unless the config and the shapes are as the kernels take them, which check no bounds."""
+    anatomy = model.anatomy
+    config: dict[str, Any] = dict(anatomy.architecture.lean_defaults or ()) | (model.source.config or {})
+    attention, width = anatomy.halves[0].branches[0], anatomy.width
+    try:
+        heads = config["num_attention_heads"]
+        value_heads, size = config.get("num_key_value_heads") or heads, attention.writer.shape[1] // heads
+        rope = rope_of(config, size, partial=len(attention.readers) == 1)
+        windows, epsilon = _windows(config, config["num_hidden_layers"]), float(config["rms_norm_eps"])
+        if not all(type(count) is int and count > 0 for count in (heads, value_heads, size, *windows)):
+            return None
+    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
+        return None  # transformers knows the defaults, or says what is wrong
+    for half in anatomy.halves:
+        (branch,) = half.branches
+        hidden = heads * size if half.is_attention else branch.writer.shape[1]
+        read = (heads + 2 * value_heads) * size if half.is_attention else 2 * hidden
+        outputs, inputs = zip(*(site.shape for site in branch.readers), strict=True)
+        if (sum(outputs), set(inputs), branch.writer.shape) != (read, {width}, (width, hidden)):
+            return None
+    usual = (
+        config.get("hidden_act", "silu") == "silu"
+        and heads % value_heads == 0
+        and 2 * len(windows) == len(anatomy.halves)
+    )
+    if not (usual and rope and 2 * len(rope.frequencies) <= size and anatomy.shapes[anatomy.head][1:] == (width,)):
+        return None
+    return Settings(heads, value_heads, size, epsilon, windows, rope)
