@@ -7,15 +7,16 @@ from pathlib import Path
 
 from roleq_cli.checkpoint import hub
 from roleq_cli.checkpoint.manifest import foreign_file
-from roleq_cli.checkpoint.sources import Checkpoint
+from roleq_cli.checkpoint.sources import Checkpoint, Source
 from roleq_cli.errors import RoleqError
+from roleq_cli.progress import Note, Progress
 
 
 def _is_read_only(path: Path) -> bool:
     return not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
 
 
-def default_output(source: Checkpoint, suffix: str) -> Path:
+def _default_output(source: Checkpoint, suffix: str) -> Path:
     """NAME.SUFFIX.safetensors beside a file; in the current folder for anything else."""
     cached = hub.cached_name(source.path)
     if source.is_folder:
@@ -24,6 +25,21 @@ def default_output(source: Checkpoint, suffix: str) -> Path:
     name = f"{source.path.name.removesuffix('.safetensors').removesuffix('.roleq')}.{suffix}.safetensors"
     elsewhere = cached or _is_read_only(source.path) or _is_read_only(source.path.parent)
     return Path(name) if elsewhere else source.path.with_name(name)
+
+
+def output_path(source: Checkpoint, output: Source | None, suffix: str, one_of_several: bool = False) -> Path:
+    """`output` is a folder to write into for one of several sources, or for a file if it ends with a slash."""
+    default = _default_output(source, suffix)
+    if output is None:
+        return default
+    into = one_of_several or (not source.is_folder and os.fspath(output).endswith(("/", os.sep)))
+    return Path(output) / default.name if into else Path(output)
+
+
+def note_if_taken(output: Path, force: bool, progress: Progress) -> None:
+    """For a dry run."""
+    if output.exists() and not force:
+        progress(Note(f"{output}: already exists, so a real run needs --force or another -o."))
 
 
 def check_output(output: Path, inputs: Iterable[Path], *, folder: bool, force: bool) -> None:

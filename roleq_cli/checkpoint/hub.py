@@ -37,7 +37,8 @@ def _hub_errors(model_id: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise RoleqError(f"{model_id}: no such file or folder, and no such model on the Hub.") from None
     except Exception as error:  # the client lets its transport's own errors through
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        root = error.__cause__ or error
+        cause = next(iter(str(root).strip().splitlines()), type(root).__name__)
         raise RoleqError(f"{model_id}: no such file or folder, and the Hub did not give it: {cause}") from error
 
 

@@ -32,11 +32,20 @@ def write_manifest(folder: Path) -> None:
     (folder / MANIFEST).write_bytes(json.dumps(fingerprints, indent=2).encode() + b"\n")
 
 
+def _written(folder: Path) -> dict[str, str]:
+    try:
+        return read_json(folder / MANIFEST)
+    except (OSError, RoleqError):
+        return {}
+
+
 def foreign_file(folder: Path) -> str | None:
     """The first thing in the folder that roleq did not write, or that has been changed since."""
-    try:
-        ours = read_json(folder / MANIFEST)
-    except (OSError, RoleqError):
-        ours = {}
-    entries = _entries(folder).items()
+    ours, entries = _written(folder), _entries(folder).items()
     return next((name for name, path in entries if name not in ours or ours[name] != _fingerprint(path)), None)
+
+
+def altered_files(folder: Path) -> list[str]:
+    """Those that roleq wrote, and that have since been changed or removed."""
+    entries = _entries(folder)
+    return [name for name, was in _written(folder).items() if name not in entries or _fingerprint(entries[name]) != was]

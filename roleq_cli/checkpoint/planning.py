@@ -82,7 +82,7 @@ def _describe(tensor: Tensor, role: Role, found: _Assignment, settings: Settings
 
 
 def _refuse_missing_roles(source: Checkpoint, missing: list[Tensor]) -> None:
-    others = f", nor have {len(missing) - 1} other matrices" if len(missing) > 1 else ""
+    others = f" ({len(missing):,} matrices have none)" if len(missing) > 1 else ""
     unknown = source.model_type and not source.architecture
     why = f" The built-in table has no {source.model_type!r}." if unknown else ""
     raise MissingRolesError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from roleq_cli.checkpoint.accounting import Account, planned_account
-from roleq_cli.checkpoint.destinations import check_output, check_room, default_output
+from roleq_cli.checkpoint.destinations import check_output, check_room, note_if_taken, output_path
 from roleq_cli.checkpoint.model_folder import WEIGHTS, copy_companions, marked_as_packed
 from roleq_cli.checkpoint.packed_file import PackedWriter
 from roleq_cli.checkpoint.planning import Plan, Settings, plan_quantization, refuse_unused_rules, rules_in_use
@@ -82,7 +82,9 @@ class _Run:
 
 def _quantize_one(source: Checkpoint, output: Path, run: _Run) -> Quantization:
     plan, losses = plan_quantization(source, run.settings, run.progress), None
-    if not run.dry_run:
+    if run.dry_run:
+        note_if_taken(output, run.force, run.progress)
+    else:
         if not all(file.path.exists() for file in source.files):  # all else is checked before a download
             check_output(output, run.inputs, folder=True, force=run.force)
             plan = plan_quantization(open_source(source.label), run.settings, silent)
@@ -141,9 +143,7 @@ def quantize_each(
         else:
             try:
                 with os_errors(source.label):
-                    target = default_output(source, "roleq")
-                    if output is not None:
-                        target = Path(output) / target.name if several else Path(output)
+                    target = output_path(source, output, "roleq", several)
                     if target.resolve() in taken:
                         raise RoleqError(f"{source.label}: its output {target} is that of an earlier source.")
                     taken.add(target.resolve())

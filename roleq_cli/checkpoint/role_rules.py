@@ -65,8 +65,10 @@ def _file_rules(path: Path) -> list[Rule]:
             raise RoleqError(f"is larger than the limit of {MAX_ROLES_BYTES:,} bytes.")
         try:
             document = _lowered(tomllib.loads(data.decode("utf-8-sig")))
+        except UnicodeError:
+            raise RoleqError("is not text in UTF-8.") from None
         except (ValueError, RecursionError) as error:
-            raise RoleqError(f"is not TOML in UTF-8: {error}.") from None
+            raise RoleqError(f'is not TOML: {error}. A rule reads "*.up.weight" = "reader", with quotes.') from None
         if set(document) != {"roles"} or not isinstance(document["roles"], dict):
             raise RoleqError('must be one [roles] table, with lines such as "*.up.weight" = "reader".')
         return [_file_rule(glob, entry, str(path)) for glob, entry in document["roles"].items()]

@@ -104,6 +104,8 @@ def _open_folder(label: str, folder: Path, model_id: str | None, download: bool)
 
 def open_source(source: Source, *, download: bool = True) -> Checkpoint:
     """Read and check all headers. Without `download`, a model id's weights stay on the Hub."""
+    if not isinstance(source, str | os.PathLike):
+        raise RoleqError(f"a source is one path or model id, not a {type(source).__name__}.")
     label, path = os.fspath(source), Path(source)
     with os_errors(label):
         if label and path.is_dir():

@@ -42,6 +42,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _withheld_rights(inputs: Sequence[Path]) -> int:
+    """Whoever may not read an input gets no rights to what is made from it."""
+    modes = [path.stat().st_mode for path in inputs]
+    return sum(rights for rights in (0o070, 0o007) if any(not mode & rights & 0o044 for mode in modes))
+
+
 def _work_folder(output: Path) -> Path:
     target = output.resolve()
     return target.parent / f"{target.name}.work"
@@ -56,7 +62,7 @@ def work_bytes(output: Path) -> int:
 def _locked(work: Path, output: Path) -> Iterator[None]:
     if work.is_symlink() or (work.exists() and not (work / _LOCK).exists() and any(work.iterdir())):
         raise RoleqError(f"{work}: is needed as a work folder, but roleq did not make it.")
-    work.mkdir(parents=True, exist_ok=True)
+    work.mkdir(0o700, parents=True, exist_ok=True)
     lock = FileLock(work / _LOCK, blocking=False)
     try:
         lock.acquire()
@@ -99,7 +105,10 @@ def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -
                 yield Stage(new, work / _STATE)
                 if folder:
                     write_manifest(new)
+                withheld = _withheld_rights(inputs)
                 for path in (*new.rglob("*"), new):
+                    if withheld:
+                        path.chmod(path.stat().st_mode & ~withheld)
                     sync(path)
                 check_output(output, inputs, folder=folder, force=force)  # the job may have taken hours
                 if folder and target.exists():

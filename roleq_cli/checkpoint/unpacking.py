@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from roleq_cli.checkpoint.dense_reader import DenseReader
-from roleq_cli.checkpoint.destinations import check_room, default_output
+from roleq_cli.checkpoint.destinations import check_room, output_path
 from roleq_cli.checkpoint.headers import raw_header
 from roleq_cli.checkpoint.integrity import check_data
 from roleq_cli.checkpoint.model_folder import WEIGHTS, copy_companions
@@ -48,7 +48,7 @@ def unpack(
     source, float_type = open_source(packed), FloatType.parse_or_none(dtype)
     with Workers(threads) as workers, announcing_compilation(progress):
         reader = DenseReader(source.packed, float_type, workers)
-        target = Path(output) if output is not None else default_output(source, "unpacked")
+        target = output_path(source, output, "unpacked")
         specs = reader.specs.values()
         header, data_bytes = (raw_header(specs, source.packed.contents.source_metadata), sum(s.size for s in specs))
         with staged(target, source.inputs, folder=source.is_folder, force=force) as stage:

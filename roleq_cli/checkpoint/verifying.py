@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from roleq_cli.checkpoint.contents import Description
+from roleq_cli.checkpoint.contents import Description, Fit
 from roleq_cli.checkpoint.integrity import data_faults
+from roleq_cli.checkpoint.manifest import altered_files
 from roleq_cli.checkpoint.packed_file import PackedFile
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
 from roleq_cli.errors import BadFileError, RoleqError, about, os_errors
@@ -15,6 +16,7 @@ from roleq_cli.progress import Note, Progress, counter, silent
 from roleq_cli.ternary.loss import Loss
 from roleq_cli.ternary.workers import Workers
 
+_ROUNDING_ALLOWANCE = 0.25  # joint planes beat the rule, but a subnormal scale can lose this much in rounding
 _CONVERTED = "a converted model is near its source in what it does, not in its weights. Use `roleq eval --against`."
 
 
@@ -82,6 +84,8 @@ def _against(
             if found.unproved is not None:
                 unit = f"{matrix.layout.axis} {found.unproved}"
                 faults.append(f"{report.path}: {matrix.title!r} is not the exact fit of {source.label} in {unit}.")
+            elif matrix.fit is Fit.JOINT and found.loss.error > found.rule_loss.error + _ROUNDING_ALLOWANCE:
+                faults.append(f"{report.path}: {matrix.title!r} is no fit of {source.label}: the 0.7 rule does better.")
             checks.append(MatrixCheck(matrix, found.loss, found.rule_loss, found.proved_units))
             advance(1)
     return Verification(report.path, tuple(faults), tuple(checks))
@@ -107,12 +111,15 @@ def verify(
         raise RoleqError(f"--max-error must be at least 0, not {max_error}.")
     label = os.fspath(packed)
     try:
-        file = open_source(packed).packed
+        source = open_source(packed)
+        file = source.packed
     except BadFileError as fault:
         return Verification(label, (str(fault),))
     if max_error is not None and file.contents.is_converted:
         raise RoleqError(f"{label}: --max-error does not apply: {_CONVERTED}")
     with os_errors(label), Workers(threads) as workers:
+        for name in altered_files(source.path) if source.is_folder else ():
+            progress(Note(f"{label}: {name!r} is missing, or is not as roleq wrote it."))
         report = Verification(label, tuple(data_faults(file, workers)), tuple(map(MatrixCheck, file.contents.matrices)))
         if against is None or not report.ok:
             return report

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from roleq_cli.commands.options import Json, Seed, Threads
 from roleq_cli.commands.outcome import reporting
-from roleq_cli.commands.terminal import counted, tell, write
+from roleq_cli.commands.terminal import tell, write
 from roleq_cli.errors import RoleqError
 
 if TYPE_CHECKING:
@@ -45,8 +45,12 @@ def _typed_prompts() -> Iterator[str]:
 
 def _tell_speed(reply: "Generation") -> None:
     rate = f", {reply.tokens_per_second:.1f} tokens a second" if reply.tokens_per_second else ""
-    prompt = f"{counted(reply.prompt_tokens, 'prompt token', 'prompt tokens')} in {reply.prompt_seconds:.2f} s"
-    tell("speed", f"{prompt}; {reply.new_tokens:,} new{rate}; ended by {reply.stop_reason}")
+    tell(
+        "speed",
+        f"{reply.prompt_tokens:,} prompt tokens in {reply.prompt_seconds:.2f} s; {reply.new_tokens:,} new{rate}",
+    )
+    if reply.stop_reason != "stop token":
+        tell("note", "the context is full." if reply.stop_reason == "context" else "the reply reached --max-tokens.")
 
 
 def generate(

@@ -1,6 +1,5 @@
 """The options that several commands share."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -9,7 +8,7 @@ from roleq_cli.ternary.roles import AxisRule
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of text.")]
 Force = Annotated[bool, Option("--force", help="Replace an existing output.")]
-Output = Annotated[Path | None, Option("--output", "-o", metavar="OUT", help="Where to write.")]
+Output = Annotated[str | None, Option("--output", "-o", metavar="OUT", help="Where to write.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="CPU threads.", show_default="all cores")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of every random choice.")]
 Axis = Annotated[AxisRule, Option(case_sensitive=False, help="Put scales on the role's axis, or all on one.")]

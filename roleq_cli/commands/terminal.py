@@ -59,10 +59,10 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_c
 
 def size(count: float) -> str:
     """Bytes in powers of 1,000."""
-    for unit, amount in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    for unit, amount in (("GB", 1e9), ("MB", 1e6)):
         if count >= amount:
             return f"{count / amount:,.{2 if unit == 'GB' else 1}f} {unit}"
-    return f"{count:.0f} bytes"
+    return f"{count / 1e3:.1f} kB"
 
 
 def figure(value: float | None, digits: int = 5) -> str:

@@ -50,8 +50,9 @@ def _show(report: "Verification", every: bool) -> None:
     show(f"{report.path}: sound, with {counted(len(report.matrices), 'matrix', 'matrices')}")
     if compared:
         proved, units = sum(c.proved_units for c in compared), sum(c.matrix.layout.units for c in compared)
-        proof = f"; {proved:,} of {units:,} units were checked, and are optimal" if proved else ""
-        show(f"Copied tensors are identical{proof}.")
+        show("Any copied tensors are identical.")
+        if proved:
+            show(f"Proved optimal: {proved:,} of {units:,} units.")
 
 
 def verify(

@@ -9,7 +9,7 @@ from xxhash import xxh3_64
 
 from roleq_cli import __version__
 from roleq_cli.checkpoint.accounting import Account, planned_account
-from roleq_cli.checkpoint.destinations import check_output, check_room, default_output
+from roleq_cli.checkpoint.destinations import check_output, check_room, note_if_taken, output_path
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
 from roleq_cli.checkpoint.staging import staged, work_bytes
 from roleq_cli.conversion.budget import Budget
@@ -101,18 +101,20 @@ def convert(
     recipe = replace(recipe, axis=AxisRule.parse(axis), skipped=recipe.skipped | skipped)
     arithmetic, source = fastest_arithmetic(choose_device(device)), open_source(model, download=False)
     text_file = None if calibration is None else Path(calibration)
-    target = default_output(source, "roleq") if output is None else Path(output)
+    target = output_path(source, output, "roleq")
     with torch_job(threads), os_errors(target), announcing_compilation(progress):
         plan, network = plan_conversion(source, recipe, budget, arithmetic, progress)
         tokenizer, text = load_tokenizer(source), None
         if text_file:
             text = read_calibration(text_file, tokenizer, network.config.vocab_size, plan.recipe, seed, progress)
         inputs = [*source.inputs, *([text_file] if text_file else ())]
-        if not dry_run:
+        if dry_run:
+            note_if_taken(target, force, progress)
+        else:
             check_output(target, inputs, folder=True, force=force)
         experts = getattr(network.config, "num_experts_per_tok", 1)
         costs = estimate(plan, budget, arithmetic, text is None, experts)
-        needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {costs.disk_bytes / 1e9:.1f} GB of disk"
+        needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {max(costs.disk_bytes / 1e9, 0.1):.1f} GB of disk"
         progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {arithmetic.device}."))
         missing = sum(file.size for file in source.files if not file.path.exists())
         check_memory(source.label, costs, arithmetic.device)
@@ -126,6 +128,7 @@ def convert(
                 plan, network = plan_conversion(open_source(model), recipe, budget, arithmetic, progress)
             plan.original.check_values()
             work = Work(stage.state, _identity(plan, budget, seed, text), progress)
+            progress(Note(f"work is saved in {target}.work; if this stops, the same command resumes it."))
             job = Job(plan, network, work, seed, progress)
             student = run_stages(job, budget, text, tokenizer)
             account = planned_account(target, save_model(job, student.ends, stage.path))

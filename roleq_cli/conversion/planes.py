@@ -18,7 +18,7 @@ from roleq_cli.conversion.output_plan import OutputPlan, PlaneUnits
 from roleq_cli.conversion.recipes import Ranking, Stage
 from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.conversion.work import Tensors
-from roleq_cli.progress import counter
+from roleq_cli.progress import Note, counter
 from roleq_cli.ternary.fitting import fit
 from roleq_cli.ternary.roles import Axis
 
@@ -103,4 +103,6 @@ def choose_planes(job: Job, teacher: Teacher, text: Tensor, budget: Budget) -> d
     if job.recipe.runs(Stage.PLANES) and not budget.allows(plan, plan.full(MOST_PLANES)):
         return allocate(plan, job.work.once("scores", lambda: unit_scores(job, teacher, text)), budget)
     planes = MOST_PLANES if job.recipe.runs(Stage.PLANES) else 1
+    if planes > 1:
+        job.progress(Note("all three planes are full, so the rest of the budget is not used."))
     return {site: torch.full((units[0],), planes) for site, units in plan.full(1).items()}

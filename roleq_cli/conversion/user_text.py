@@ -52,8 +52,12 @@ def _record_text(place: str, record: Any, tokenizer: Any) -> str:
     fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     if isinstance(fields.get("text"), str):
         return fields["text"].replace("\r\n", "\n").encode(errors="replace").decode().rstrip()
+    if "text" in fields and fields["text"] is None and fields.get("messages") is None:
+        return ""
     if not isinstance(fields.get("messages"), list):
         raise RoleqError(f"{place} has neither a 'text' string nor a 'messages' list.")
+    if not all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in fields["messages"]):
+        raise RoleqError(f"{place} has a message without a 'role' and a 'content'.")
     if not tokenizer.chat_template:
         raise RoleqError(f"{place} has 'messages', but the model has no chat template.")
     with library_errors(f"{place} has messages that the chat template refuses"):

@@ -77,6 +77,13 @@ class _Text:
         return tokens[: min(count, self.windows or count) * context].view(-1, context)
 
 
+@dataclass(frozen=True)
+class _Subject:
+    source: Checkpoint
+    tokenizer: Any
+    windows: Tensor | None
+
+
 @dataclass
 class _Run:
     text: _Text | None
@@ -85,13 +92,22 @@ class _Run:
     progress: Progress
     original: Predictions | None = None
 
-    def evaluate(self, source: Checkpoint, is_original: bool = False) -> Evaluation:
+    def prepare(self, model: Source, original: _Subject | None) -> _Subject:
+        """All that can be refused without running a model."""
+        source = open_source(model)
         model_config(source)
         if (tokenizer := load_tokenizer(source)) is None:
             raise RoleqError(f"{source.label}: has no tokenizer.")
         windows = self.text.cut(source, tokenizer, self.progress) if self.text else None
-        if self.original and windows is not None and not torch.equal(windows, self.original.windows):
-            raise RoleqError(f"{source.label}: cuts the text into other tokens or windows than the original does.")
+        if original and original.windows is not None and windows is not None:
+            if windows.shape[1] != original.windows.shape[1]:
+                raise RoleqError(f"{source.label}: has another context than the original; give --context.")
+            if not torch.equal(windows, original.windows):
+                raise RoleqError(f"{source.label}: has another tokenizer than the original.")
+        return _Subject(source, tokenizer, windows)
+
+    def evaluate(self, subject: _Subject, is_original: bool = False) -> Evaluation:
+        source, tokenizer, windows = subject.source, subject.tokenizer, subject.windows
         ran_packed, account, figures = is_faster_packed(source, self.device), account_of(source), {}
         if source.is_packed:
             how = "through the packed kernels" if ran_packed else "unpacked, in float32"
@@ -130,16 +146,21 @@ def evaluate_each(
     content = None if text is None else _Text.read(Path(text), windows, context)
     run = _Run(content, TaskSet(tasks, limit) if tasks else None, choose_device(device), progress)
     with torch_job(threads):
-        original = None if against is None else open_source(against)
-        unlisted = baseline = run.evaluate(original, is_original=True) if original else None
+        original, subjects = None if against is None else run.prepare(against, None), []
         for model in models:
             try:
-                with os_errors(model):
-                    source = open_source(model)
-                    if original and baseline and source.path.samefile(original.path):
-                        result, unlisted = baseline, None
-                    else:
-                        result = run.evaluate(source)
+                subjects.append(run.prepare(model, original))
+            except RoleqError as error:
+                yield error
+        unlisted = baseline = run.evaluate(original, is_original=True) if original and subjects else None
+        for subject in subjects:
+            if original and baseline and subject.source.path.samefile(original.source.path):
+                unlisted = None
+                yield baseline
+                continue
+            try:
+                with os_errors(subject.source.label):
+                    result = run.evaluate(subject)
             except RoleqError as error:
                 yield error
             else:

@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
+from roleq_cli.checkpoint.headers import is_text
 from roleq_cli.checkpoint.sources import Source, open_source
 from roleq_cli.errors import RoleqError, os_errors
-from roleq_cli.progress import Progress, silent
+from roleq_cli.progress import Note, Progress, silent
 from roleq_cli.runtime.decoder import lean_decoder
 from roleq_cli.runtime.engine import Engine
 from roleq_cli.runtime.sampling import DEFAULT_TEMPERATURE, sample
@@ -53,16 +54,25 @@ class Chat:
         """Loaded on first use, so that a prompt that is too long is refused at once."""
         with os_errors(self._source.label), announcing_compilation(self._progress):
             if decoder := lean_decoder(self._source, self._threads):
+                decoder.logits([0])  # so that loading or compiling its kernels is not timed as the prompt
                 return decoder
             from roleq_cli.runtime.stock_engine import StockEngine
 
             return StockEngine(self._source, self._threads)
 
-    def _prompt_tokens(self, messages: list[Message]) -> list[int]:
-        if len(messages[-1]["content"]) > MAX_PROMPT_CHARACTERS:
+    def _prompt_tokens(self, messages: list[Message], room: float) -> list[int]:
+        """Drops the oldest exchanges from `messages`, for as long as they leave the reply too little room."""
+        if len(prompt := messages[-1]["content"]) > MAX_PROMPT_CHARACTERS:
             raise RoleqError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters.")
-        if not messages[-1]["content"] or not (tokens := self._vocabulary.encode(messages)):
+        if not is_text(prompt):
+            raise RoleqError("the prompt is not text in UTF-8.")
+        if not prompt or not (tokens := self._vocabulary.encode(messages)):
             raise RoleqError("the prompt is empty.")
+        oldest = int(messages[0]["role"] == "system")
+        while len(tokens) + room > self.context and len(messages) > oldest + 2:
+            self._progress(Note("the conversation has filled the context, so its oldest turns are forgotten."))
+            del messages[oldest : oldest + 2]
+            tokens = self._vocabulary.encode(messages)
         if len(tokens) > self.context:
             lengths = f"the prompt has {len(tokens):,} tokens, and the model's context is {self.context:,}"
             raise RoleqError(f"{self._source.label}: {lengths}.")
@@ -84,10 +94,16 @@ class Chat:
         on_text: Callable[[str], object] = lambda text: None,
     ) -> Generation:
         """Add the prompt and its reply to the conversation. `on_text` gets the reply as it is written."""
-        if max_tokens < 1 or not 0 <= temperature < float("inf"):
-            raise RoleqError("--max-tokens must be at least 1, and --temperature a number of at least 0.")
+        if max_tokens < 1:
+            raise RoleqError(f"--max-tokens must be at least 1, not {max_tokens}.")
+        if not 0 <= temperature < float("inf"):
+            raise RoleqError(f"--temperature must be finite and at least 0, not {temperature}.")
         messages, tokenizer = [*self.messages, {"role": "user", "content": prompt}], self._vocabulary.tokenizer
-        tokens, engine, reason = self._prompt_tokens(messages), self.engine, "context"
+        tokens, engine, reason = (
+            self._prompt_tokens(messages, min(max_tokens, self.context / 4)),
+            self.engine,
+            "context",
+        )
         # A first token can decode differently on its own, so a text that runs on is decoded behind its prompt.
         before = [] if self._vocabulary.template else tokens
         stream, pieces, times = DecodeStream(before, skip_special_tokens=True), [], [time.perf_counter()]

@@ -35,7 +35,7 @@ def pack_trits(trits: Array) -> Array:
 def unpack_trits(payload: Array, shape: tuple[int, ...]) -> Array:
     """The int8 trits of this shape that `pack_trits` made `payload` from."""
     library, count = library_of(payload), math.prod(shape)
-    if payload.dtype != library.uint8 or tuple(payload.shape) != (payload_bytes(count),):
+    if getattr(payload, "dtype", None) != library.uint8 or tuple(payload.shape) != (payload_bytes(count),):
         raise RoleqError(f"{count} trits take a flat uint8 array of {payload_bytes(count)} bytes.")
     if count and payload.max() > LARGEST_BYTE:
         raise RoleqError(f"a byte above {LARGEST_BYTE} holds no trits.")

@@ -94,3 +94,20 @@ def test_a_kill_while_replacing_a_folder_loses_nothing_and_a_rerun_clears_up(rol
     assert snapshot("m.roleq" if Path("m.roleq").exists() else "m.roleq.work/old") == (new if moment == 2 else old)
     assert roleq(*replacing).code == 0
     assert snapshot() == finished
+
+
+def test_a_slash_names_a_folder_and_a_dry_run_notes_a_taken_output(roleq, source):
+    quantize = ("quantize", source, "--role", "reader", "-o", "out/")
+    assert roleq(*quantize).code == 0
+    assert Path("out/w.roleq.safetensors").is_file()
+    assert "needs --force" in roleq(*quantize, "--dry-run").err
+
+
+@pytest.mark.skipif(os.name == "nt", reason="uses POSIX permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
+def test_an_output_is_as_private_as_its_source(roleq, source, mode):
+    source.chmod(mode)
+    umask = os.umask(0o022)
+    roleq("quantize", source, "--role", "reader")
+    os.umask(umask)
+    assert Path("w.roleq.safetensors").stat().st_mode & 0o777 == mode

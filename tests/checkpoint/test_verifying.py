@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import roleq_cli
 from tests.format_reader import read_matrices, rewrite
 from tests.oracles import relative_error, threshold_rule_losses
+from tests.tiny_models import save_tiny_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -133,3 +134,17 @@ def test_the_fixture_of_version_1_still_opens_whole():
     assert back["writer"].tolist() == back["tied"].tolist() == [[1.5, 0], [-1.5, 8]]
     assert back["stack"].tolist() == [[[2, -2]], [[0, 5]]]
     assert back["counts"].tolist() == [1, 2, 3]
+
+
+def test_joint_planes_of_another_source_are_a_fault(roleq, source):
+    output = roleq_cli.quantize(source, role="reader", planes=2).output
+    save_file(load_file(source) | {"up": torch.randn(12, 7)}, "other.safetensors")
+    roleq("verify", output, "--against", "other.safetensors").refused("'up' is no fit", code=1)
+
+
+def test_a_folders_missing_or_changed_files_are_noted(roleq, tmp_path):
+    output = roleq_cli.quantize(save_tiny_model(tmp_path / "m")).output
+    assert roleq("verify", output).err == ""
+    (output / "config.json").unlink()
+    (output / "tokenizer.json").write_text("{")
+    assert len(roleq("verify", output, "--json").json["notes"]) == 2

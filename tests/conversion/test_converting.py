@@ -235,7 +235,7 @@ def test_calibration_reads_alike_in_every_form():
     Path("a.txt").write_text("\n".join(lines), "utf-8")
     Path("b.TXT").write_bytes(("\ufeff" + "\r\n\r\n".join(lines) + "\r\n").encode())
     Path("c.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(json.dumps({"Text": line}) for line in lines)).encode())
-    parquet.write_table(pa.table({"text": lines}), "d.parquet")
+    parquet.write_table(pa.table({"text": [None, *lines]}), "d.parquet")
     assert all(torch.equal(read(name), read("a.txt")) for name in ("b.TXT", "c.jsonl", "d.parquet"))
     assert byte_tokenizer().decode(read("a.txt")[0])[2:-2] in "\n".join(lines)
     Path("e.txt").write_text("\n".join(f"<s>user: {line}</s>" for line in lines), "utf-8")
@@ -250,10 +250,11 @@ def test_calibration_reads_alike_in_every_form():
         ("t.txt", b"too little", "at least 256 are needed"),
         ("t.txt", "words".encode("utf-16") * 200, "UTF-8"),
         ("t.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 has neither"),
+        ("t.jsonl", b'{"messages": [{"from": "user", "value": "a"}]}', "without a 'role'"),
         ("t.jsonl", b"words", "line 1 is not JSON"),
         ("t.parquet", b"words", "not a Parquet file"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_calibration_is_refused(roleq, model, name, data, cause):
     Path(name).write_bytes(data)

@@ -59,6 +59,9 @@ def test_what_cannot_be_scored_is_refused_and_the_rest_goes_on(roleq, tmp_path, 
     save_tiny_model(tmp_path / "m")
     roleq("eval", "m").refused("--text")
     roleq("eval", "m", "--text", text, "--context", 64).refused("context of 32")
+    roleq(
+        "eval", save_tiny_model(tmp_path / "n", max_position_embeddings=16), "--against", "m", "--text", text
+    ).refused("another context")
     Path("short.txt").write_text("short")
     roleq("eval", "m", "--text", "short.txt").refused("5 tokens")
     weights = roleq_cli.quantize("m").output / "model.safetensors"

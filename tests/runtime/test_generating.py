@@ -111,3 +111,11 @@ def test_sampling_follows_the_tempered_chances_of_the_likeliest_tokens():
     drawn = np.bincount([sample(2 * chances.log().numpy(), 2.0, random) for _ in range(4000)]) / 4000
     np.testing.assert_allclose(drawn, [0.202, 0, 0.495, 0.303], atol=0.025)
     assert drawn[1] == 0
+
+
+def test_a_long_conversation_forgets_its_oldest_turns(model):
+    chat = roleq_cli.Chat(model)
+    for number in range(6):
+        assert chat.reply(f"turn {number}", max_tokens=2, ignore_eos=True).new_tokens == 2
+    asked = [message["content"] for message in chat.messages[::2]]
+    assert asked[-2:] == ["turn 4", "turn 5"] and "turn 0" not in asked
