@@ -11,7 +11,7 @@ from tests.benchmarks.conversion import SMALL
 from tests.benchmarks.harness import record
 
 BASE = replace(
-    RECIPES[RecipeName.PAPER, Effort.QUICK], text_windows=24, held_out_windows=2, ranking_windows=4, steps=24
+    RECIPES[RecipeName.PAPER, Effort.QUICK], text_windows=16, held_out_windows=2, ranking_windows=4, steps=16
 )
 BITS = 2.2
 

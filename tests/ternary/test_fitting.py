@@ -82,9 +82,12 @@ def test_among_equal_optima_the_shortest_prefix_wins(dtype):
     assert fit(torch.tensor([[1, -3, 1, 1]], dtype=dtype), "reader").codes().tolist() == [[0, -1, 0, 0]]
 
 
-def test_a_unit_whose_prefixes_all_nearly_tie_is_still_exact():
-    units = np.diff(np.sqrt(np.arange(200_001.0)))[None] * np.random.default_rng(1).normal(1, 1e-7, 200_000)
-    assert_codes_are_the_definitions(units, fit(units, "reader").codes())
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_a_unit_whose_prefixes_all_nearly_tie_is_still_exact(dtype):
+    units = (np.diff(np.sqrt(np.arange(200_001.0)))[None] * np.random.default_rng(1).normal(1, 1e-7, 200_000)).astype(
+        dtype
+    )
+    assert_codes_are_the_definitions(units.astype(float), fit(units, "reader").codes())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -14,10 +14,11 @@ import numpy as np
 
 from roleq_cli.ternary.float_types import FloatLayout
 from roleq_cli.ternary.kernels.compiling import kernel
-from roleq_cli.ternary.kernels.magnitudes import load_magnitudes, new_tile, tally, unit_keys
+from roleq_cli.ternary.kernels.magnitudes import load_magnitudes, new_tile, unit_keys
 from roleq_cli.ternary.kernels.one_plane import record_loss
 from roleq_cli.ternary.kernels.prefix import best_prefix, new_table
 from roleq_cli.ternary.kernels.scalars import key_of, value_of
+from roleq_cli.ternary.kernels.tally import tally
 
 _BINS = 1024
 _GRID_TRIALS = 24

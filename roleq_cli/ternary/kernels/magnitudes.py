@@ -15,17 +15,15 @@ from roleq_cli.ternary.float_types import FloatLayout
 from roleq_cli.ternary.kernels.arrays import aligned_zeros
 from roleq_cli.ternary.kernels.compiling import kernel, summing_kernel
 from roleq_cli.ternary.kernels.scalars import as_float, shift_left, shift_right, value_of
+from roleq_cli.ternary.kernels.tally import INTEGER_BITS, LANES, MARK
 from roleq_cli.ternary.kernels.transposing import SIDE, transpose_square
 
 LONGEST_INTEGER_UNIT = 1 << 18
-_LANES = 64  # buffers are padded with zeros to a multiple of this, so that loops have no remainder
-_INTEGER_BITS = 21
-_CHUNK = 1 << (32 - _INTEGER_BITS)  # so many integers add up within 32 bits
 _TILE_BYTES = 1 << 20
 
 
 def new_magnitudes(length: int, key_bytes: int) -> np.ndarray:
-    return aligned_zeros(np.uint32 if key_bytes == 2 else np.float64, length + -length % _LANES)
+    return aligned_zeros(np.uint32 if key_bytes == 2 else np.float64, length + -length % LANES)
 
 
 @summing_kernel
@@ -33,17 +31,19 @@ def _load_integers(keys: np.ndarray, largest: int, layout: FloatLayout, out: np.
     narrow = np.uint32  # numba widens every result to 64 bits, which would halve the lanes
     mantissa_bits = narrow(layout.mantissa_bits)
     top = narrow(max(largest >> layout.mantissa_bits, 1))
-    headroom = narrow(_INTEGER_BITS - 1 - layout.mantissa_bits)
+    headroom = narrow(INTEGER_BITS - 1 - layout.mantissa_bits)
     energy = 0.0
     for i in range(len(keys)):
         key = narrow(keys[i] & narrow(0x7FFF))
-        biased = max(narrow(key >> mantissa_bits), narrow(1))
-        steps = narrow(key - shift_left(narrow(biased - narrow(1)), mantissa_bits))
-        out[i] = shift_right(shift_left(steps, headroom), min(narrow(top - biased), narrow(31)))
+        biased = max(shift_right(key, mantissa_bits), narrow(1))
+        steps = narrow(
+            shift_left(key, headroom) - shift_left(biased, narrow(INTEGER_BITS - 1)) + narrow(1 << (INTEGER_BITS - 1))
+        )
+        out[i] = shift_right(steps, min(narrow(top - biased), narrow(31))) | narrow(MARK)
     for i in range(len(out)):
-        value = np.float64(np.int32(out[i]))
+        value = np.float64(np.int32(out[i] & narrow(MARK - 1)))
         energy += value * value
-    return int(top) - layout.bias - _INTEGER_BITS + 1, energy
+    return int(top) - layout.bias - INTEGER_BITS + 1, energy
 
 
 @summing_kernel
@@ -85,26 +85,6 @@ def load_magnitudes(keys: np.ndarray, layout: FloatLayout, out: np.ndarray) -> t
         return 0, np.nan, 0.0
     exponent, energy = _load(keys, np.int64(largest), layout, out)  # type: ignore[arg-type]
     return exponent, value_of(np.int64(largest), exponent, layout), energy
-
-
-@summing_kernel
-def tally(magnitudes: np.ndarray, threshold: float) -> tuple[float, float]:
-    """The number and the sum of the magnitudes at or above `threshold`."""
-    kind = magnitudes.dtype.type
-    least = kind(threshold)
-    if least < threshold:
-        least = kind(least + kind(1))
-    count = total = 0.0
-    for start in range(0, len(magnitudes), _CHUNK):
-        chunk = magnitudes[start : start + _CHUNK]
-        chunk_count = chunk_total = kind(0)
-        for i in range(len(chunk)):
-            inside = kind(chunk[i] >= least)
-            chunk_count = kind(chunk_count + inside)
-            chunk_total = kind(chunk_total + kind(inside * chunk[i]))
-        count += chunk_count
-        total += chunk_total
-    return count, total
 
 
 @kernel

@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from roleq_cli.ternary.kernels.compiling import kernel
-from roleq_cli.ternary.kernels.magnitudes import tally
 from roleq_cli.ternary.kernels.scalars import as_bits, as_float
+from roleq_cli.ternary.kernels.tally import MARK, tally
 
 MOST_PASSES = 48  # an objective so flat that it needs more is sorted instead
 _GAUSSIAN_THRESHOLD = 0.612  # times the root mean square; only a first guess
@@ -63,12 +63,13 @@ def _try_threshold(magnitudes: np.ndarray, threshold: float, table: np.ndarray, 
 
 @kernel
 def _sorted_threshold(magnitudes: np.ndarray) -> float:
-    rising = np.sort(magnitudes)
+    rising, mark = np.sort(magnitudes), MARK if magnitudes.itemsize == 4 else 0
     total = best = threshold = 0.0
     for count in range(1, len(rising) + 1):
-        total += rising[-count]
+        magnitude = max(float(rising[-count]) - mark, 0.0)
+        total += magnitude
         if total * total / count > best:
-            best, threshold = total * total / count, float(rising[-count])
+            best, threshold = total * total / count, magnitude
     return threshold
 
 
