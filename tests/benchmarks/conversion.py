@@ -16,9 +16,16 @@ RUNS = {
     "135m-original": (SMALL, 8, None, None, None, (13.76 * 1.005, None, None)),
     "135m-paper-quick": (SMALL, 8, "paper", "quick", 1.65, (120, 10, None)),
     "135m-paper-standard": (SMALL, 8, "paper", "standard", 1.65, (80, 60, None)),
-    "135m-best-quick": (SMALL, 8, "best", "quick", 1.65, (None, 10, None)),
+    "135m-instruct-original": (f"{SMALL}-Instruct", 8, None, None, None, (None, None, None)),
+    "135m-instruct-own-text": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, None, None)),
     "1.7b-paper-quick": (LARGE, 4, "paper", "quick", 1.69, (100, 120, 10)),
 }
+QUESTIONS = ("What is the capital of France?", "Why is the sky blue?", "Name three fruits.")
+
+
+def answer(model, question):
+    reply = json.loads(measure(*ROLEQ, "generate", model, question, "--max-tokens", 300, "--json")[1])
+    return {key: reply[key] for key in ("text", "stop_reason")}
 
 
 def scores(*arguments):
@@ -31,6 +38,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--models", type=Path, required=True)
     parser.add_argument("--tasks", type=int, metavar="N", help="add N questions of each task to a recorded run")
+    parser.add_argument("--answers", action="store_true", help="add replies to a few questions to a recorded run")
     options = parser.parse_args()
     for name in options.runs:
         model, windows, recipe, effort, bits, (perplexity, minutes, gib) = RUNS[name]
@@ -38,28 +46,22 @@ def main():
         earlier = json.loads(saved.read_text()) if saved.exists() else {}
         figures, at_commit = earlier.get("figures", {}), earlier.get("commit")
         if recipe and not output.exists():
-            settings = (
-                "--recipe",
-                recipe,
-                "--effort",
-                effort,
-                "--bits",
-                bits,
-                "--calibration",
-                options.data / "c4-sample.txt",
-            )
+            settings = ["--recipe", recipe, "--effort", effort, "--bits", bits]
+            settings += [] if name.endswith("own-text") else ["--calibration", options.data / "c4-sample.txt"]
             at_commit, (used, printed) = (
                 commit(),
                 measure(*ROLEQ, "convert", model, "-o", output, *settings, "--json", quiet=False),
             )
             report = json.loads(printed)
             figures = {"process": used, "estimate": report["estimate"], "held_out_kl": report["held_out_kl"]}
-            figures["minutes"] = target(used["seconds"] / 60, at_most=minutes)
+            figures["minutes"] = target(used["seconds"] / 60, at_most=minutes) if minutes else used["seconds"] / 60
             figures |= {"GiB": target(used["peak_mib"] / 1024, at_most=gib)} if gib else {}
             record(f"conversion/{name}", figures, seeds=[42], at_commit=at_commit)
         if options.tasks:
             figures["questions"] = options.tasks
             figures["tasks"] = scores(output, "--tasks", options.data / "tasks", "--limit", options.tasks)["tasks"]
+        elif options.answers:
+            figures["answers"] = {question: answer(output, question) for question in QUESTIONS}
         else:
             found = scores(output, "--text", options.data / "wikitext2-test.txt", "--windows", windows)
             figures |= {key: found[key] for key in ("bits_per_weight", "file_bytes", "windows")}
