@@ -74,7 +74,7 @@ _QUICK = Recipe(
     full_rate_divergence=4.0,
 )
 _STANDARD = replace(
-    _QUICK, text_windows=384, rotation_steps=120, ranking_windows=16, feedback_windows=128, steps=384, rate=7e-3
+    _QUICK, text_windows=256, rotation_steps=80, ranking_windows=12, feedback_windows=96, steps=256, rate=7e-3
 )
 # Drift correction learns its text by heart, so it wants more of it, and distillation wants other text.
 _BEST = replace(_QUICK, drift_correction=True, cross_scales=True, fresh_lessons=True, damping=0.1, rate=5e-3)
