@@ -129,6 +129,16 @@ no_strips = _zeros(QUERIES, True)
 
 
 @intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Ask for the cache line of array[index], which may lie past the end."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        prefetch_address(builder, element_pointer(context, builder, array, arguments[0], [arguments[1]]))
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def add_packed(typing_context: Any, sums: Any, codes: Any, offset: Any, inputs: Any, column: Any) -> Any:
     """Add the products of a panel's group at codes[offset] with one token's 20 inputs from inputs[column]."""
 

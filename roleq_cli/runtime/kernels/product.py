@@ -29,7 +29,7 @@ from roleq_cli.ternary.kernels.compiling import bare_kernel, parallel_kernel
 COARSEST_STEP = 1 / 8
 USUAL_TERMS, PRECISE_TERMS = 2, 3
 BATCH_TOKENS = 24 * TILE  # their rounded inputs stay in the cache
-_SHARES_PER_WORKER = 4  # for few tokens: enough to keep threads even, few enough to keep memory streaming
+_SHARES_PER_WORKER = 4  # enough to keep threads even, few enough to keep memory streaming
 
 
 @bare_kernel
@@ -110,24 +110,31 @@ def _gather(totals: np.ndarray, surplus: int, step: float, adds: bool, out: np.n
 @bare_kernel
 def _multiply_panel(store: Store, matrix: int, panel: int, room: Room, slot: int, tokens: int, worker: int) -> None:
     groups, digits, totals = store.table[matrix, GROUPS], room.digits[worker], room.totals[worker]
-    codes, tiled = store.codes[store.table[matrix, CODES] + 4 * PANEL * groups * panel :], tokens - tokens % TILE
+    size, tiled, products = 4 * PANEL * groups, tokens - tokens % TILE, room.products[slot]
+    codes = store.codes[store.table[matrix, CODES] + size * panel :]
     if tiled:
         decode_panel(codes, groups, digits)
     for term in range(room.steps.shape[1]):
-        steps, inputs = room.steps[slot, term], room.inputs[slot, term]
+        steps, inputs, surpluses = room.steps[slot, term], room.inputs[slot, term], room.input_sums[slot, term]
         for first in range(0, tokens, TILE):
             last, used = min(first + TILE, tokens), 0
             for token in range(first, last):
                 used += steps[token] != 0
             as_tile = last <= tiled and 2 * used >= TILE
             if as_tile:
+                # While the tile is multiplied, fetch the room for its results and some of the next panel.
+                for token in range(first, last):
+                    for row in range(panel * PANEL, (panel + 1) * PANEL, 16):
+                        primitives.prefetch(products[token], row)
+                for offset in range(size * first // tiled, size * last // tiled, 64):
+                    primitives.prefetch(codes, size + offset)
                 tile_totals(digits, groups, inputs[first:], totals)
-            for token in range(first, last):
+            for token in range(first, last if used or not term else first):
                 if steps[token] != 0 or not term:
                     if not as_tile:
                         packed_totals(codes, groups, inputs[token], totals)
-                    own, out = totals[as_tile * (token - first) * PANEL :], room.products[slot, token][panel * PANEL :]
-                    _gather(own, room.input_sums[slot, term, token], steps[token], term > 0, out[:PANEL])
+                    own, out = totals[as_tile * (token - first) * PANEL :], products[token][panel * PANEL :]
+                    _gather(own, surpluses[token], steps[token], term > 0, out[:PANEL])
 
 
 @bare_kernel
@@ -154,7 +161,7 @@ def multiply(
         _prepare(store, first + item % count, inputs[item // count], room, item % count, item // count, worker)
     for slot in range(count):
         panels += store.table[first + slot, PANELS]
-    shares = panels if tokens >= TILE else min(panels, _SHARES_PER_WORKER * len(room.totals))
+    shares = min(panels, _SHARES_PER_WORKER * len(room.totals) * (3 if tokens >= TILE else 1))
     while take(team, worker, shares):
         item = taken(team, worker)
         for index in range(item * panels // shares, (item + 1) * panels // shares):
