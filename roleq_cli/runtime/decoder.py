@@ -116,6 +116,7 @@ class Decoder:
         for start in range(known, len(tokens), BATCH_TOKENS):
             stop = min(start + BATCH_TOKENS, len(tokens))
             batch, angles = np.array(tokens[start:stop], np.int64), rope.angles(start, stop, is_long)
+            self._rooms[0].opens[0] = start == 0
             step(*parts, batch, start, angles, stop == len(tokens))
         self._tokens, self._is_long = tokens, is_long
         return self._activations.logits[0]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from roleq_cli.runtime.kernels.cpu import TILE
 from roleq_cli.runtime.kernels.product import BATCH_TOKENS, USUAL_TERMS, multiply_one
 from roleq_cli.runtime.kernels.relaying import read_rows
-from roleq_cli.runtime.kernels.store import INPUTS, OUTPUTS, Store, new_room
+from roleq_cli.runtime.kernels.store import INPUTS, OUTPUTS, Room, Store, new_room
 from roleq_cli.runtime.threads import use_threads
 
 
@@ -16,12 +16,12 @@ class Workshop:
 
     def __init__(self, stores: list[Store]) -> None:
         self._table = np.vstack([store.table for store in stores])
-        self._rooms: dict[tuple[int, int], tuple] = {}
+        self._rooms: dict[tuple[int, int], Room] = {}
 
-    def room(self, tokens: int) -> tuple:
+    def room(self, tokens: int) -> Room:
         key = (BATCH_TOKENS if tokens >= TILE else TILE - 1, use_threads(torch.get_num_threads()))
         if key not in self._rooms:
-            self._rooms[key] = tuple(new_room(self._table, 1, USUAL_TERMS, *key))
+            self._rooms[key] = new_room(self._table, 1, USUAL_TERMS, *key)
         return self._rooms[key]
 
 
@@ -41,8 +41,12 @@ class PackedLinear(nn.Module):
             raise ValueError(f"a packed layer of {self.in_features} inputs was given {inputs.shape[-1]}")
         rows = np.ascontiguousarray(inputs.float().numpy(force=True)).reshape(-1, self.in_features)
         outputs, room = np.empty((len(rows), self.out_features), np.float32), self._workshop.room(len(rows))
+        length = inputs.shape[1] if inputs.ndim == 3 else 1  # several tokens at once are taken to begin a sequence
         for start in range(0, len(rows), BATCH_TOKENS):
-            multiply_one(self._arrays, rows[start : start + BATCH_TOKENS], outputs[start : start + BATCH_TOKENS], room)
+            batch = slice(start, start + BATCH_TOKENS)
+            room.opens[:] = False
+            room.opens[-start % length :: length] = length > 1
+            multiply_one(self._arrays, rows[batch], outputs[batch], tuple(room))
         result = torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self.out_features)).to(inputs)
         return result if self.bias is None else result + self.bias
 

@@ -40,7 +40,7 @@ def main():
             made = roleq_cli.convert(
                 SMALL, Path(scratch) / "m", bits=BITS, calibration=data / "c4-sample.txt", **options
             )
-            (scores,) = roleq_cli.eval(made.output, text=data / "wikitext2-test.txt", windows=8)
+            (scores,) = roleq_cli.eval(made.output, text=data / "wikitext2-test.txt", windows=4)
         figures[name] = {
             "bits": scores.bits_per_weight,
             "perplexity": scores.perplexity,

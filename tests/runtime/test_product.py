@@ -11,6 +11,7 @@ from roleq_cli.conversion.codes import Codes
 from roleq_cli.runtime.kernels import cpu
 from roleq_cli.runtime.kernels.product import PRECISE_TERMS, USUAL_TERMS, multiply_one
 from roleq_cli.runtime.kernels.store import new_room
+from roleq_cli.runtime.packed_modules import PackedLinear, Workshop
 from roleq_cli.runtime.storing import Entry, build_stores
 from roleq_cli.ternary.bits import Layout
 from roleq_cli.ternary.float_types import FloatType
@@ -61,6 +62,15 @@ def test_the_product_is_that_of_the_dense_matrix(axis, transposed, hadamard):
     for terms, tolerance in ((PRECISE_TERMS, 1e-5), (USUAL_TERMS, 0.02)):
         assert np.linalg.norm(product(matrix, inputs, terms, bias) - expected) < tolerance * np.linalg.norm(expected)
     assert (product(matrix, inputs, workers=1) == product(matrix, inputs, workers=5)).all()
+
+
+def test_the_first_token_of_each_sequence_is_rounded_finely():
+    trits = torch.randint(-1, 2, (1, 40, 200), dtype=torch.int8)
+    matrix, inputs = matrix_of(trits, torch.ones(1, 40)), torch.randn(3, 100, 200)
+    with Workers(1) as pool:
+        (store,) = build_stores([[Entry(matrix.layout, lambda: matrix)]], pool)
+    errors = (PackedLinear(store, Workshop([store]))(inputs) - inputs @ trits[0].T.float()).norm(dim=-1)
+    assert errors[:, 0].max() < errors[:, 1:].min() / 20
 
 
 def test_extreme_activations_keep_their_precision():

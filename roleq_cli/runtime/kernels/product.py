@@ -49,7 +49,9 @@ def _prepare(store: Store, matrix: int, values: np.ndarray, room: Room, slot: in
     for i in range(len(wide)):
         wide[i] *= before[i]
     terms = room.steps.shape[1]
-    fine_enough = COARSEST_STEP * np.sqrt(rows.mean_square(wide)) if terms == USUAL_TERMS else 0.0
+    # Every later token attends to the first, so its rounding errors would not average out.
+    may_stop = terms == USUAL_TERMS and not room.opens[token]
+    fine_enough = COARSEST_STEP * np.sqrt(rows.mean_square(wide)) if may_stop else 0.0
     for term in range(terms):
         room.steps[slot, term, token] = 0
     for term in range(terms):

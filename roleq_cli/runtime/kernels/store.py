@@ -26,6 +26,7 @@ class Store(NamedTuple):
 class Room(NamedTuple):
     """Inputs are a sum of *terms*, each of 8-bit integers times a step. A step of zero is an unused term."""
 
+    opens: np.ndarray  # [tokens]: whether each begins its sequence, which the caller says
     inputs: np.ndarray  # [matrices, terms, tokens, columns]
     steps: np.ndarray  # [matrices, terms, tokens]
     input_sums: np.ndarray  # the same
@@ -41,6 +42,7 @@ def new_room(table: np.ndarray, matrices: int, terms: int, tokens: int, workers:
     # An odd number of cache lines keeps the tokens' rows out of each other's cache sets.
     columns, rows = 64 * (int(table[:, GROUPS].max()) * GROUP // 64 + 1 | 1), int(table[:, PANELS].max()) * PANEL + 16
     return Room(
+        np.zeros(tokens, bool),
         aligned_zeros(np.int8, matrices, terms, tokens, columns),
         aligned_zeros(np.float32, matrices, terms, tokens),
         aligned_zeros(np.int32, matrices, terms, tokens),
