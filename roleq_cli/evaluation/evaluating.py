@@ -108,7 +108,8 @@ class _Run:
 
     def evaluate(self, subject: _Subject, is_original: bool = False) -> Evaluation:
         source, tokenizer, windows = subject.source, subject.tokenizer, subject.windows
-        ran_packed, account, figures = is_faster_packed(source, self.device), account_of(source), {}
+        ran_packed, account = is_faster_packed(source, self.device), account_of(source)
+        figures: dict[str, Any] = {}
         if source.is_packed:
             how = "through the packed kernels" if ran_packed else "unpacked, in float32"
             self.progress(Note(f"{source.label}: is run {how}."))

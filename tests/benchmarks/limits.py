@@ -38,7 +38,7 @@ def _many_tokens(digits, groups, inputs, repeats, stride):
 
 
 def kernel_shares():
-    """The arithmetic limit is the rate of the bare multiply-add loop on operands in the first-level cache."""
+    """The arithmetic limit is the multiply-add loop's best rate, from the first- or the second-level cache."""
     codes = aligned_zeros(np.uint8, THREADS, SHARE_BYTES)
     codes[:] = 77
     inputs = aligned_zeros(np.int8, 20 * TILE, 2112)
