@@ -1,5 +1,7 @@
 """Torch modules whose weights stay packed. They run on the CPU's kernels and have no gradients."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,19 @@ class Workshop:
     def __init__(self, stores: list[Store]) -> None:
         self._table = np.vstack([store.table for store in stores])
         self._rooms: dict[tuple[int, int], Room] = {}
+        self.opens = np.zeros(0, bool)  # for each token of the current pass, whether it begins its sequence
+
+    def note_openings(self, model: nn.Module, arguments: tuple, options: dict[str, Any]) -> None:
+        """A hook for the model. Padding must not change which token is rounded finely."""
+        given = (*arguments[:1], options.get("input_ids"), options.get("inputs_embeds"))
+        inputs, mask = next((tensor for tensor in given if tensor is not None), None), options.get("attention_mask")
+        if inputs is None or inputs.ndim < 2:
+            return
+        sequences, length = inputs.shape[:2]
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            self.opens = (mask.cumsum(1) == 1)[:, -length:].numpy(force=True).ravel()
+        else:  # several tokens at once are taken to begin a sequence
+            self.opens = np.tile((np.arange(length) == 0) & (length > 1), sequences)
 
     def room(self, tokens: int) -> Room:
         key = (BATCH_TOKENS if tokens >= TILE else TILE - 1, use_threads(torch.get_num_threads()))
@@ -41,11 +56,12 @@ class PackedLinear(nn.Module):
             raise ValueError(f"a packed layer of {self.in_features} inputs was given {inputs.shape[-1]}")
         rows = np.ascontiguousarray(inputs.float().numpy(force=True)).reshape(-1, self.in_features)
         outputs, room = np.empty((len(rows), self.out_features), np.float32), self._workshop.room(len(rows))
-        length = inputs.shape[1] if inputs.ndim == 3 else 1  # several tokens at once are taken to begin a sequence
+        opens = self._workshop.opens
+        if inputs.ndim != 3 or len(opens) != len(rows):  # an expert or the head sees only some tokens
+            opens = np.zeros(len(rows), bool)
         for start in range(0, len(rows), BATCH_TOKENS):
             batch = slice(start, start + BATCH_TOKENS)
-            room.opens[:] = False
-            room.opens[-start % length :: length] = length > 1
+            room.opens[: len(opens[batch])] = opens[batch]
             multiply_one(self._arrays, rows[batch], outputs[batch], tuple(room))
         result = torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self.out_features)).to(inputs)
         return result if self.bias is None else result + self.bias

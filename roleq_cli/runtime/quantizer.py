@@ -41,6 +41,8 @@ def _swap_modules(model: Any, packed: PackedModel, workers: Workers) -> None:
     if any(site in stores for half in anatomy.halves if half.is_mixture for site in half.sites):
         separate_experts(model, anatomy)
     workshop = Workshop([stores[site] for site in sites]) if sites else None
+    if workshop:
+        model.base_model.register_forward_pre_hook(workshop.note_openings, with_kwargs=True)
     for site in sites:
         assert workshop is not None
         model.set_submodule(

@@ -69,7 +69,9 @@ def test_the_first_token_of_each_sequence_is_rounded_finely():
     matrix, inputs = matrix_of(trits, torch.ones(1, 40)), torch.randn(3, 100, 200)
     with Workers(1) as pool:
         (store,) = build_stores([[Entry(matrix.layout, lambda: matrix)]], pool)
-    errors = (PackedLinear(store, Workshop([store]))(inputs) - inputs @ trits[0].T.float()).norm(dim=-1)
+    workshop = Workshop([store])
+    workshop.note_openings(None, (inputs,), {})
+    errors = (PackedLinear(store, workshop)(inputs) - inputs @ trits[0].T.float()).norm(dim=-1)
     assert errors[:, 0].max() < errors[:, 1:].min() / 20
 
 
