@@ -16,6 +16,7 @@ RUNS = {
     "135m-original": (SMALL, 8, None, None, None, (13.76 * 1.005, None, None)),
     "135m-paper-quick": (SMALL, 8, "paper", "quick", 1.65, (120, 10, None)),
     "135m-paper-standard": (SMALL, 8, "paper", "standard", 1.65, (80, 60, None)),
+    "135m-paper-standard-2.2": (SMALL, 8, "paper", "standard", 2.2, (None, 60, None)),
     "135m-instruct-original": (f"{SMALL}-Instruct", 8, None, None, None, (None, None, None)),
     "135m-instruct-own-text": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, None, None)),
     "1.7b-paper-quick": (LARGE, 4, "paper", "quick", 1.69, (100, 120, 10)),
