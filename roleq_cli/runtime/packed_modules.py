@@ -1,4 +1,4 @@
-"""Torch modules whose weights stay packed. They run on the CPU's kernels and have no gradients."""
+"""Torch modules whose weights stay packed. They follow their inputs' device, and have no gradients."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from roleq_cli.runtime.device_product import DeviceMatrix
 from roleq_cli.runtime.kernels.cpu import TILE
 from roleq_cli.runtime.kernels.product import BATCH_TOKENS, USUAL_TERMS, multiply_one
 from roleq_cli.runtime.kernels.relaying import read_rows
@@ -47,13 +48,13 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.store, self._arrays, self._workshop, self.bias = store, tuple(store), workshop, bias
         self.out_features, self.in_features = (int(store.table[0, field]) for field in (OUTPUTS, INPUTS))
+        self._on_device: DeviceMatrix | None = None
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.shape[-1] != self.in_features:
-            raise ValueError(f"a packed layer of {self.in_features} inputs was given {inputs.shape[-1]}")
+    def _cpu_product(self, inputs: Tensor) -> Tensor:
+        self._on_device = None
         rows = np.ascontiguousarray(inputs.float().numpy(force=True)).reshape(-1, self.in_features)
         outputs, room = np.empty((len(rows), self.out_features), np.float32), self._workshop.room(len(rows))
         opens = self._workshop.opens
@@ -63,7 +64,18 @@ class PackedLinear(nn.Module):
             batch = slice(start, start + BATCH_TOKENS)
             room.opens[: len(opens[batch])] = opens[batch]
             multiply_one(self._arrays, rows[batch], outputs[batch], tuple(room))
-        result = torch.from_numpy(outputs.reshape(*inputs.shape[:-1], self.out_features)).to(inputs)
+        return torch.from_numpy(outputs)
+
+    def _device_product(self, inputs: Tensor) -> Tensor:
+        if self._on_device is None or self._on_device.device != inputs.device:
+            self._on_device = DeviceMatrix(self.store, inputs.device)
+        return self._on_device.product(inputs.detach().reshape(-1, self.in_features))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.shape[-1] != self.in_features:
+            raise ValueError(f"a packed layer of {self.in_features} inputs was given {inputs.shape[-1]}")
+        outputs = self._cpu_product(inputs) if inputs.is_cpu else self._device_product(inputs)
+        result = outputs.reshape(*inputs.shape[:-1], self.out_features).to(inputs.dtype)
         return result if self.bias is None else result + self.bias
 
 
