@@ -18,6 +18,7 @@ _HOMES = {
     "account": "checkpoint.accounting",
     "convert": "conversion.converting",
     "eval": "evaluation.evaluating",
+    "export": "gguf_export.exporting",
     "fit": "ternary.fitting",
     "generate": "runtime.generating",
     "pack_trits": "ternary.packing",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from roleq_cli.errors import MissingRolesError as MissingRolesError
     from roleq_cli.errors import RoleqError as RoleqError
     from roleq_cli.evaluation.evaluating import eval as eval
+    from roleq_cli.gguf_export.exporting import export as export
     from roleq_cli.progress import Note as Note
     from roleq_cli.progress import Step as Step
     from roleq_cli.runtime.generating import Chat as Chat

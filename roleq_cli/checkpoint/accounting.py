@@ -80,8 +80,16 @@ def total_account(accounts: Iterable[Account]) -> Account:
     )
 
 
+def is_gguf(path: Source) -> bool:
+    return Path(path).suffix.lower() == ".gguf" and not Path(path).is_dir()
+
+
 def account(source: Source) -> Account:
     """Account for a file, a model folder or a model id, packed or not, from its headers alone."""
+    if is_gguf(source):
+        from roleq_cli.checkpoint.gguf_file import gguf_account
+
+        return gguf_account(Path(source))
     return account_of(open_source(source, download=False))
 
 

@@ -8,6 +8,17 @@ from roleq_cli.ternary.roles import Role
 
 
 @dataclass(frozen=True)
+class GgufFamily:
+    """How llama.cpp runs a family."""
+
+    name: str
+    biased: tuple[str, ...]  # the matrices whose biases it adds
+    pairs_neighbours: bool = False  # its RoPE turns neighbouring rows of Q and K, and not a head's two halves
+    rope_tensor: bool = False  # it can take a divisor for each frequency
+    square_attention: bool = False  # the heads together must be as wide as the stream
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Names are those of transformers' modules. `*` stands for an expert's number."""
 
@@ -35,6 +46,7 @@ class Architecture:
     fixed_stream: str | None = None  # why the residual stream cannot be rotated, if it cannot
     # For the families that the lean decoder runs: the config's settings where it leaves them out.
     lean_defaults: tuple[tuple[str, object], ...] | None = None
+    gguf: GgufFamily | None = None
 
     @cached_property
     def _patterns(self) -> list[tuple[re.Pattern[str], Role, bool]]:
@@ -66,6 +78,8 @@ _LLAMA = Architecture()
 _QWEN = replace(
     _LLAMA, lean_defaults=(("use_sliding_window", False), ("sliding_window", 4096), ("max_window_layers", 28))
 )
+_GGUF_LLAMA = GgufFamily("llama", ("_proj",), pairs_neighbours=True, rope_tensor=True)
+_QKV = ("q_proj", "k_proj", "v_proj")
 _GEMMA = replace(_LLAMA, tied_by_default=True, gain_offset=1)
 _LATER_GEMMA = replace(
     _GEMMA,
@@ -75,10 +89,10 @@ _LATER_GEMMA = replace(
 )
 
 ARCHITECTURES = {
-    "llama": replace(_LLAMA, lean_defaults=(("use_sliding_window", False),)),
-    "mistral": replace(_LLAMA, lean_defaults=(("sliding_window", 4096),)),
-    "qwen2": _QWEN,
-    "qwen3": _QWEN,
+    "llama": replace(_LLAMA, lean_defaults=(("use_sliding_window", False),), gguf=_GGUF_LLAMA),
+    "mistral": replace(_LLAMA, lean_defaults=(("sliding_window", 4096),), gguf=_GGUF_LLAMA),
+    "qwen2": replace(_QWEN, gguf=GgufFamily("qwen2", _QKV, square_attention=True)),
+    "qwen3": replace(_QWEN, gguf=GgufFamily("qwen3", _QKV)),
     "gemma": _GEMMA,
     "gemma2": _LATER_GEMMA,
     "gemma3_text": _LATER_GEMMA,

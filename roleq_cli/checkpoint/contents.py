@@ -23,6 +23,7 @@ class Fit(Choice):
     EXACT = "exact"
     JOINT = "joint"
     CALIBRATED = "calibrated"
+    EXPORTED = "exported"  # a GGUF file does not say
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,7 @@ def _parse_matrix(entry: Any) -> Description:
         name,
         Role(_field(entry, "role", _one_of(Role.READER, Role.WRITER))),
         _field(entry, "dtype", _one_of(*FLOAT_NAMES)),
-        Fit(_field(entry, "fit", _one_of(*Fit) if layout.is_simple else _one_of(Fit.JOINT, Fit.CALIBRATED))),
+        Fit(_field(entry, "fit", _one_of(Fit.JOINT, Fit.CALIBRATED, *[Fit.EXACT] * layout.is_simple))),
         layout,
         _field(entry, "member", lambda member: member is None or is_counts([member])),
     )

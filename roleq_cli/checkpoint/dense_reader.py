@@ -87,8 +87,8 @@ class DenseReader:
             yield np.full(kept[name].shape, 1.0 - rotation.gain_offset)
             return
         left = inverse.T * (float_values(kept[rotation.readers[name]]) + rotation.gain_offset) if reads else forward
-        if name in kept:
-            yield float_values(kept[name]) @ left.T if reads else left @ float_values(kept[name])
+        if name in kept:  # a router, a bias or an embedding: the stream runs along its last axis
+            yield float_values(kept[name]) @ left.T
         for matrix in map(self.packed.matrix, self.packed.contents.by_tensor.get(name, ())):
             if reads == matrix.layout.transposed:  # the stream runs down the stored columns
                 yield left @ matrix.dense()

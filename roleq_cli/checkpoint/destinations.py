@@ -27,12 +27,14 @@ def _default_output(source: Checkpoint, suffix: str) -> Path:
     return Path(name) if elsewhere else source.path.with_name(name)
 
 
-def output_path(source: Checkpoint, output: Source | None, suffix: str, one_of_several: bool = False) -> Path:
+def output_path(
+    source: Checkpoint, output: Source | None, suffix: str, one_of_several: bool = False, writes_file: bool = False
+) -> Path:
     """`output` is a folder to write into for one of several sources, or for a file if it ends with a slash."""
     default = _default_output(source, suffix)
     if output is None:
         return default
-    into = one_of_several or (not source.is_folder and os.fspath(output).endswith(("/", os.sep)))
+    into = one_of_several or ((writes_file or not source.is_folder) and os.fspath(output).endswith(("/", os.sep)))
     return Path(output) / default.name if into else Path(output)
 
 

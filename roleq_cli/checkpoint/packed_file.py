@@ -91,7 +91,7 @@ def _check_rotation(contents: Contents, matrix: Tensor | None, kept: dict[str, T
     width, rotation = matrix.shape[:1], contents.rotation
     wrong = [name for name in rotation.readers if shapes.get(name, ())[1:] != width]
     wrong += [name for name in rotation.readers.values() if shapes.get(name) != width]
-    wrong += [name for name in rotation.writers if shapes.get(name, ())[:1] != width]
+    wrong += [name for name in rotation.writers if shapes.get(name, ())[:: -1 if name in kept else 1][:1] != width]
     if wrong:
         raise BadFileError(f"its rotation does not fit {wrong[0]!r}.")
 

@@ -17,7 +17,7 @@ _LOCK, _NEW, _OLD, _DISCARDED, _STATE = "roleq.lock", "new", "old", "discarded",
 
 
 @dataclass(frozen=True)
-class Stage:
+class Staging:
     """`path` becomes the output. A long job's `state` outlives a failure, and is removed on success."""
 
     path: Path
@@ -53,9 +53,14 @@ def _work_folder(output: Path) -> Path:
     return target.parent / f"{target.name}.work"
 
 
+def state_folder(output: Path) -> Path:
+    """Where a long job saves its state."""
+    return _work_folder(output) / _STATE
+
+
 def work_bytes(output: Path) -> int:
     """How much a long job has saved so far."""
-    return sum(path.stat().st_size for path in (_work_folder(output) / _STATE).rglob("*"))
+    return sum(path.stat().st_size for path in state_folder(output).rglob("*"))
 
 
 @contextmanager
@@ -89,7 +94,7 @@ def _tidy(work: Path, target: Path) -> None:
 
 
 @contextmanager
-def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -> Iterator[Stage]:
+def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -> Iterator[Staging]:
     """Give a place to build the output, and move it to `output` if the block ends well."""
     with os_errors(output):
         target, work = output.resolve(), _work_folder(output)
@@ -102,7 +107,7 @@ def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -
                 check_output(output, inputs, folder=folder, force=force)
                 if folder:
                     new.mkdir()
-                yield Stage(new, work / _STATE)
+                yield Staging(new, work / _STATE)
                 if folder:
                     write_manifest(new)
                 withheld = _withheld_rights(inputs)

@@ -11,6 +11,7 @@ from roleq_cli import __version__
 from roleq_cli.commands.account import account
 from roleq_cli.commands.convert import convert
 from roleq_cli.commands.eval import eval
+from roleq_cli.commands.export import export
 from roleq_cli.commands.generate import generate
 from roleq_cli.commands.outcome import Outcome
 from roleq_cli.commands.quantize import quantize
@@ -19,7 +20,7 @@ from roleq_cli.commands.unpack import unpack
 from roleq_cli.commands.verify import verify
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
-for command in (quantize, unpack, verify, account, convert, eval, generate):
+for command in (quantize, unpack, verify, account, convert, eval, generate, export):
     app.command()(command)
 
 

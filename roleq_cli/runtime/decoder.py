@@ -130,7 +130,11 @@ def lean_decoder(source: Checkpoint, threads: int | None = None, precise: bool =
     anatomy = model.anatomy
     with about(f"{source.label}:"):
         all_packed = all(map(model.description, anatomy.sites)) and all(map(model.description, anatomy.ends))
-        if not all_packed or model.why_not_runnable() or not (settings := lean_settings(model)):
+        if (
+            not all_packed
+            or model.why_not_runnable()
+            or not (settings := lean_settings(model.anatomy, model.source.config or {}))
+        ):
             return None
     with Workers(threads) as workers:
         check_data(source.packed, workers)

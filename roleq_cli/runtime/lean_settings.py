@@ -1,9 +1,9 @@
-"""What the lean decoder takes from a model's config, and whether it can run that model at all."""
+"""The settings of a dense Llama-like model, for the lean decoder and for export."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from roleq_cli.runtime.packed_model import PackedModel
+from roleq_cli.checkpoint.anatomy import Anatomy
 from roleq_cli.runtime.rope import Rope, rope_of
 
 
@@ -29,10 +29,9 @@ def _windows(config: dict[str, Any], blocks: int) -> list[int]:
     return [window if sliding else longest for sliding in slides]
 
 
-def lean_settings(model: PackedModel) -> Settings | None:
+def lean_settings(anatomy: Anatomy, given: dict[str, Any]) -> Settings | None:
     """None unless the config and the shapes are as the kernels take them, which check no bounds."""
-    anatomy = model.anatomy
-    config: dict[str, Any] = dict(anatomy.architecture.lean_defaults or ()) | (model.source.config or {})
+    config: dict[str, Any] = dict(anatomy.architecture.lean_defaults or ()) | given
     attention, width = anatomy.halves[0].branches[0], anatomy.width
     try:
         heads = config["num_attention_heads"]

@@ -23,6 +23,30 @@ class Rope:
         return (np.sin(turns) * self.amplitude).astype(np.float32)
 
 
+@dataclass(frozen=True)
+class RopeConfig:
+    """What every kind of scaling has, wherever the config keeps it."""
+
+    kind: str
+    base: float
+    factor: float
+    original: int  # the context before scaling
+    settings: dict[str, Any]
+
+    @staticmethod
+    def of(config: dict[str, Any]) -> "RopeConfig":
+        settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        longest, key = config["max_position_embeddings"], "original_max_position_embeddings"
+        original = config.get(key) or settings.get(key) or longest
+        base = settings.get("rope_theta") or config.get("rope_theta") or 10_000.0
+        kind = settings.get("rope_type") or settings.get("type") or "default"
+        return RopeConfig(kind, base, settings.get("factor") or longest / original, original, settings)
+
+    def plain(self, turned: int) -> np.ndarray:
+        """The frequencies without scaling."""
+        return self.base ** (-np.arange(0, turned, 2) / turned)
+
+
 def _yarn(plain: np.ndarray, settings: dict[str, Any], base: float, original: int, factor: float) -> Rope:
     def pair_with(turns: float) -> float:
         """The pair that makes so many turns in the original context."""
@@ -43,14 +67,11 @@ def _yarn(plain: np.ndarray, settings: dict[str, Any], base: float, original: in
 
 def rope_of(config: dict[str, Any], head_size: int, partial: bool) -> Rope | None:
     """None for a kind of scaling that is not known here. Only some families turn a `partial` head."""
-    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    base = settings.get("rope_theta") or config.get("rope_theta") or 10_000.0
+    rope = RopeConfig.of(config)
+    settings, original, factor = rope.settings, rope.original, rope.factor
     share = settings.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1.0
-    turned, longest = int(head_size * share) if partial else head_size, config["max_position_embeddings"]
-    key = "original_max_position_embeddings"
-    original = config.get(key) or settings.get(key) or longest
-    plain, factor = base ** (-np.arange(0, turned, 2) / turned), settings.get("factor") or longest / original
-    match settings.get("rope_type") or settings.get("type") or "default":
+    plain = rope.plain(int(head_size * share) if partial else head_size)
+    match rope.kind:
         case "default" | "dynamic":  # the latter changes nothing within the context
             return Rope(plain)
         case "linear":
@@ -60,7 +81,7 @@ def rope_of(config: dict[str, Any], head_size: int, partial: bool) -> Rope | Non
             kept = np.clip((original * plain / (2 * math.pi) - low) / (high - low), 0, 1)
             return Rope(plain * (kept + (1 - kept) / factor))
         case "yarn" if not partial:
-            return _yarn(plain, settings, base, original, factor)
+            return _yarn(plain, settings, rope.base, original, factor)
         case "longrope":
             amplitude = settings.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1), original))
             return Rope(plain / settings["short_factor"], amplitude, plain / settings["long_factor"], original)

@@ -69,6 +69,7 @@ def test_version_and_completion(roleq):
     ("arguments", "unwanted"),
     [
         (["--help"], {"numpy", "numba", "torch"}),
+        (["export", "--help"], {"numpy", "gguf"}),
         (["account"], {"numba", "torch"}),
         (["verify", "w.roleq.safetensors"], {"numba", "torch"}),
         (["verify", "w.roleq.safetensors", "--against", "w.safetensors"], {"torch", "transformers"}),

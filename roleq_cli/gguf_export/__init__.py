@@ -1,0 +1,1 @@
+"""Writing a packed model as a GGUF file that stock llama.cpp runs."""

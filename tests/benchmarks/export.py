@@ -1,0 +1,64 @@
+"""`export` of a model from `convert --target gguf`: its time and memory, and how llama.cpp then runs it.
+
+LLAMA_CPP names llama.cpp's folder of programs.
+"""
+
+import argparse
+import math
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from roleq_cli.checkpoint.sources import open_source
+from roleq_cli.runtime.loading import load_dense
+from tests.benchmarks.harness import ROLEQ, median_run, peer, record, target
+from tests.gguf_export.test_tokens import TEXTS
+from tests.llama_cpp import log_chances, run_llama, token_ids
+
+QUESTION = "What is the capital of France?"
+
+
+def in_llama_cpp(model, exported, text, context, windows):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "Paris."}]
+    samples = TEXTS | {"chat": tokenizer.apply_chat_template(turns, tokenize=False), "WikiText-2": text}
+    figures = {"same_ids": {kind: token_ids(exported, s) == tokenizer(s).input_ids for kind, s in samples.items()}}
+    tokens, theirs = map(torch.from_numpy, log_chances(exported, text, context, windows))
+    dense, labels = load_dense(open_source(model), torch.device("cpu")), tokens[:, context // 2 + 1 :, None]
+    with torch.no_grad():
+        ours = torch.cat([dense(row[None]).logits[:, context // 2 : -1].log_softmax(2) for row in tokens])
+    ours = ours.clamp_min(ours.amax(2, keepdim=True) - 16)  # as llama.cpp saves them
+    unpacked, found = (math.exp(-side.gather(2, labels).mean()) for side in (ours, theirs))
+    figures |= {"scored_tokens": labels.numel(), "perplexity_unpacked": unpacked, "perplexity": found}
+    figures["difference"] = target(abs(found / unpacked - 1), at_most=0.02)
+    chat = ("--jinja", "-cnv", "-st", "--no-display-prompt", "--seed", 42, "-t", 2, "-c", 1024, "-n", 500)
+    figures["answer"] = run_llama("llama-completion", exported, *chat, "-p", QUESTION).strip()
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--windows", type=int, default=8)
+    options, figures = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        exported = Path(folder) / "model.gguf"
+        for kind in ("tq1_0", "tq2_0"):
+            used = median_run(*ROLEQ, "export", options.model, "-o", exported, "--type", kind, "--force", runs=1)
+            figures[kind] = {
+                "seconds": target(used["seconds"], at_most=20),
+                "MiB": target(used["peak_mib"], at_most=2048),
+            }
+            figures[kind]["file_bytes"] = exported.stat().st_size
+        if peer("LLAMA_CPP", "llama-perplexity"):
+            text = options.text.read_text("utf-8")[:100_000]
+            figures |= in_llama_cpp(options.model, exported, text, options.context, options.windows)
+    record(f"export/{options.model.name}", figures, seeds=[42])
+
+
+if __name__ == "__main__":
+    main()
