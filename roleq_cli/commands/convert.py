@@ -8,7 +8,7 @@ from typer import Argument, Option
 from roleq_cli.commands.options import Axis, Device, Force, Json, Output, Seed, Threads
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import figure, show, size
-from roleq_cli.conversion.recipes import DEFAULT_BITS, Effort, RecipeName, Stage
+from roleq_cli.conversion.recipes import DEFAULT_BITS, Effort, RecipeName, Stage, Target
 from roleq_cli.ternary.roles import AxisRule
 
 if TYPE_CHECKING:
@@ -47,6 +47,14 @@ def convert(
     skip: Annotated[
         list[Stage] | None, Option(case_sensitive=False, metavar="STAGE", help=f"Leave out {', '.join(Stage)}.")
     ] = None,
+    target: Annotated[
+        Target | None,
+        Option(
+            case_sensitive=False,
+            help="gguf keeps to what llama.cpp runs.",
+            show_default="gguf for -o NAME.gguf, else roleq",
+        ),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="State the memory, disk and time, and stop.")] = False,
     force: Force = False,
     device: Device = None,
@@ -69,6 +77,7 @@ def convert(
             recipe=recipe,
             axis=axis,
             skip=skip or (),
+            target=target,
             dry_run=dry_run,
             force=force,
             device=device,
@@ -76,6 +85,9 @@ def convert(
             seed=seed,
             progress=outcome.progress,
         )
+        if report is None:  # the first worker reports for all
+            outcome.as_json = False
+            return
         if outcome.wants_text():
             return _show(report)
         outcome.document |= {"source": report.source, "source_bytes": report.source_bytes, "output": str(report.output)}

@@ -4,7 +4,7 @@ The teacher's stream moves along with the student's. It gives each block's error
 correction, and at the end the final states that distillation learns from.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,87 +13,59 @@ from torch import Tensor
 
 from roleq_cli.checkpoint.anatomy import Branch, Half, Site
 from roleq_cli.conversion.codes import Codes
-from roleq_cli.conversion.feedback import Curvature, round_matrix
-from roleq_cli.conversion.hessians import Hessian
+from roleq_cli.conversion.hessians import Hessian, capped_shares
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Ternary
 from roleq_cli.conversion.network import Enough
-from roleq_cli.conversion.recipes import Stage
-from roleq_cli.conversion.refit import refit_rows
 from roleq_cli.conversion.rotation import Teacher
-from roleq_cli.errors import RoleqError
-from roleq_cli.progress import Note, Step
-from roleq_cli.ternary.roles import Axis, Role
+from roleq_cli.conversion.rounding import round_groups
+from roleq_cli.conversion.work import Tensors
+from roleq_cli.progress import Step
 from roleq_cli.ternary.workers import runs
 
-BATCH_TOKENS = 2048
-_MORE_DAMPING = 10.0
-_ATTEMPTS = 4
+BATCH_WINDOWS = 4
+_OPENING_TOKENS = 4
+# Norms make only a token's relative error matter, and the first token's stream can be a hundred times the others'.
+_LARGEST_STREAM = 16.0
+_LARGEST_DRIFT = 4.0
 
 
-def _curvature(job: Job, site: Site, hessian: Hessian) -> Curvature | None:
-    """None if no token reached the matrix."""
-    if hessian.is_empty:
-        job.progress(Note("some matrices were reached by no calibration token, and get the data-free fit."))
-        return None
-    matrix = hessian.matrix()
-    for attempt in range(hessian.is_singular, _ATTEMPTS):
-        if attempt:
-            job.progress(
-                Note("some Hessians are singular (dead channels, or little or repeated text), and get more damping.")
-            )
-        if curvature := Curvature.of(matrix, job.recipe.damping * _MORE_DAMPING**attempt):
-            return curvature
-    raise RoleqError(f"{job.original.source.label}: the inputs of {site.name!r} are not finite.")
+def _drift_shares(before: Tensor, after: Tensor, drift: Tensor) -> Tensor:
+    """Without them, a few tokens' drift would swamp what a writer learns of all the others'."""
+    of_streams = torch.minimum(capped_shares(before, _LARGEST_STREAM), capped_shares(after, _LARGEST_STREAM))
+    return torch.minimum(of_streams, capped_shares(drift, _LARGEST_DRIFT))
 
 
 @dataclass(frozen=True)
 class _Walk:
-    """The streams are [windows, tokens, width], in the host's memory. The student's has the first windows."""
+    """Streams are batches [sequences, tokens, width] in the host's memory. The student has the teacher's first."""
 
     job: Job
     depths: dict[Site, Tensor]
-    teacher: Tensor
-    student: Tensor
+    teacher: list[Tensor]
+    student: list[Tensor]
 
-    def batches(self, stream: Tensor) -> Iterable[tuple[slice, Tensor]]:
-        device = self.job.network.arithmetic.device
-        return ((run, stream[run].to(device)) for run in runs(len(stream), max(BATCH_TOKENS // stream.shape[1], 1)))
+    def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        device = self.job.team.device
+        return ((ours.to(device), theirs.to(device)) for ours, theirs in zip(self.student, self.teacher, strict=False))
 
-    def advance(self, half: Half, stream: Tensor) -> None:
-        for run, batch in self.batches(stream):
-            stream[run] = self.job.network.advance(half, batch)
+    def advance(self, half: Half, stream: list[Tensor]) -> None:
+        for batch in stream:
+            batch[:] = self.job.network.advance(half, batch.to(self.job.team.device))
 
     def watch(self, half: Half, taps: dict[Site, Callable[[Tensor], object]]) -> None:
         """Run the student through a half for the sake of these matrices' inputs."""
         slots = self.job.network.slots
         for site, tap in taps.items():
             slots[site].tap = tap
-        for _, batch in self.batches(self.student):
+        for batch in self.student:
             with suppress(Enough):
-                self.job.network.advance(half, batch)
+                self.job.network.advance(half, batch.to(self.job.team.device))
         for site in taps:
             slots[site].tap = None
 
-    def hessian(self, site: Site) -> Hessian:
-        return Hessian(site.shape[1], self.job.network.arithmetic)
-
-    def round(self, sites: tuple[Site, ...], hessian: Hessian, weights: dict[Site, Tensor]) -> None:
-        """Put ternary layers in the slots of matrices that share their inputs."""
-        job, recipe, arithmetic = self.job, self.job.recipe, self.job.network.arithmetic
-        curvature = _curvature(job, sites[0], hessian)
-        correction = curvature.solve(hessian.drift).T if curvature and hessian.drift is not None else None
-        for site in sites:
-            weight, axis, depths = weights[site].to(arithmetic.device).float(), job.plan.axis(site), self.depths[site]
-            if correction is not None:  # a reader's drift is that of its inputs, a writer's that of its outputs
-                weight = weight + (weight @ correction if site.role is Role.READER else correction)
-            rounding = round_matrix(
-                weight, curvature if recipe.runs(Stage.FEEDBACK) else None, axis, depths, recipe.cross_scales
-            )
-            if curvature and axis is Axis.ROW and recipe.runs(Stage.REFIT):
-                rounding = refit_rows(weight, curvature.hessian, rounding)
-            codes = Codes.of_planes(axis, depths.to(arithmetic.device), rounding.trits, rounding.scales, rounding.cross)
-            job.network.slots[site].layer = Ternary(codes, arithmetic)
+    def hessian(self, site: Site, corrects: bool = False) -> Hessian:
+        return Hessian(site.shape[1], self.job.network.arithmetic, corrects * self.job.original.anatomy.width)
 
     def round_mixture(self, half: Half, weights: dict[Site, Tensor]) -> None:
         """The teacher sends other tokens to an expert than the student does, so no drift is corrected."""
@@ -101,40 +73,47 @@ class _Walk:
         for groups in ([branch.readers for branch in half.branches], [(branch.writer,) for branch in half.branches]):
             hessians = {sites: self.hessian(sites[0]) for sites in groups}
             self.watch(half, {sites[0]: hessian.add for sites, hessian in hessians.items()})
-            for sites in groups:
-                self.round(sites, hessians.pop(sites), weights)
+            round_groups(self.job, hessians, weights, self.depths)
         self.advance(half, self.student)
 
-    def round_branch(self, half: Half, branch: Branch, weights: dict[Site, Tensor]) -> None:
+    def round_readers(self, half: Half, branch: Branch, weights: dict[Site, Tensor]) -> None:
         network, corrects = self.job.network, self.job.recipe.drift_correction
-        hessian = self.hessian(branch.readers[0])
-        for run, batch in self.batches(self.student):
-            inputs = network.normed(half, batch)
-            hessian.add(inputs, network.normed(half, self.teacher[run].to(batch.device)) - inputs if corrects else None)
+        hessian = self.hessian(branch.readers[0], corrects)
+        for ours, theirs in self.pairs():
+            inputs = network.normed(half, ours)
+            hessian.add(inputs, network.normed(half, theirs) - inputs if corrects else None)
         self.advance(half, self.teacher)
-        self.round(branch.readers, hessian, weights)
+        round_groups(self.job, {branch.readers: hessian}, weights, self.depths)
 
-        hessian, slot, kept = self.hessian(branch.writer), network.slots[branch.writer], []
-        batches = iter(self.batches(self.student))
+    def round_writer(self, half: Half, branch: Branch, weights: dict[Site, Tensor]) -> None:
+        network, corrects = self.job.network, self.job.recipe.drift_correction and not half.output_norm
+        hessian, slot, pairs, kept = (
+            self.hessian(branch.writer, corrects),
+            network.slots[branch.writer],
+            self.pairs(),
+            [],
+        )
 
         def tap(inputs: Tensor) -> None:
-            (run, batch), drift = next(batches), None
-            if corrects and not half.output_norm:
-                drift = self.teacher[run].to(batch.device) - network.added(half, batch, slot.product(inputs))
-            hessian.add(inputs, drift)
+            if corrects:
+                ours, theirs = next(pairs)
+                drift = theirs - network.added(half, ours, slot.product(inputs))
+                hessian.add(inputs, drift, _drift_shares(ours, theirs, drift))
+            else:
+                hessian.add(inputs)
             kept.append(inputs.to("cpu", torch.bfloat16))  # saves running the half again
             raise Enough
 
         self.watch(half, {branch.writer: tap})
-        self.round((branch.writer,), hessian, weights)
-        for (run, batch), inputs in zip(self.batches(self.student), kept, strict=True):
-            self.student[run] = network.added(half, batch, slot.product(inputs.to(batch.device).float()))
+        round_groups(self.job, {(branch.writer,): hessian}, weights, self.depths)
+        for batch, inputs in zip(self.student, kept, strict=True):
+            device = self.job.team.device
+            batch[:] = network.added(half, batch.to(device), slot.product(inputs.to(device).float()))
 
     def error(self) -> float:
         """The mean over tokens of the student's relative squared error."""
-        pairs = zip(self.student, self.teacher, strict=False)
-        errors = [((ours - theirs).square().sum(1) / theirs.square().sum(1)).nanmean() for ours, theirs in pairs]
-        return float(torch.stack(errors).mean())
+        errors = [((ours - theirs).square().sum(2) / theirs.square().sum(2)).nanmean() for ours, theirs in self.pairs()]
+        return self.job.team.total(float(sum(errors))) / self.job.team.total(len(errors))
 
 
 def load_codes(job: Job, half: Half) -> None:
@@ -144,47 +123,70 @@ def load_codes(job: Job, half: Half) -> None:
         job.network.slots[site].layer = Ternary(codes, job.network.arithmetic)
 
 
-def _entered(job: Job, text: Tensor) -> Tensor:
-    return torch.cat([job.network.enter(window[None]).cpu() for window in text])
+def _openings(job: Job, text: Tensor) -> list[Tensor]:
+    """Batches of very short sequences that begin with different tokens.
+
+    Every token attends to the first, whose huge activations hang on few weights. Fitted to only as many first
+    tokens as there are windows, a model collapses on texts that begin with another.
+    """
+    if not job.recipe.openings or len(text[:, 0].unique()) == 1 or text.shape[1] < _OPENING_TOKENS:
+        return []
+    pieces, generator = text.unfold(1, _OPENING_TOKENS, 1).flatten(0, 1), job.generator("openings")
+    rarities = pieces[:, 0].bincount()[pieces[:, 0]] ** -0.75
+    count = min(job.recipe.openings, len(pieces) // (4 * _OPENING_TOKENS) + 1)
+    return list(pieces[rarities.multinomial(count, generator=generator)].split(text.shape[1]))
 
 
-def _walk(job: Job, teacher: Teacher, text: Tensor, calibrating: int, depths: dict[Site, Tensor]) -> Tensor:
-    network, work, halves = job.network, job.work, job.original.anatomy.halves
+def _walk(
+    job: Job, teacher: Teacher, batches: dict[str, Tensor], calibrating: int, depths: dict[Site, Tensor]
+) -> Tensors:
+    """The teacher's final states for this worker's batches, of which the student has the first `calibrating`."""
+    network, work, team, halves = job.network, job.work, job.team, job.original.anatomy.halves
+    names, done = team.share(list(batches)), 0
+    own = team.share(list(batches)[:calibrating])
     if work.has("streams"):
-        state = {name: tensor.clone() for name, tensor in work.load("streams").items()}
+        streams = {name: tensor.clone() for name, tensor in work.load_part("streams", team.rank).items()}
+        done = int(streams.pop("done"))
     else:
-        state = {"student": _entered(job, text[:calibrating]), "done": torch.tensor(0)}
+        streams = {f"student.{name}": network.enter(batches[name]).cpu() for name in own}
         with network.embedding_as(teacher.ends()[0]):
-            state["teacher"] = _entered(job, text)
-    walk = _Walk(job, depths, state["teacher"], state["student"])
-    for half in halves[int(state["done"]) :]:
-        job.progress(Step("quantizing blocks", int(state["done"]), len(halves)))
+            streams |= {name: network.enter(batches[name]).cpu() for name in names}
+    walk = _Walk(job, depths, [streams[name] for name in names], [streams[f"student.{name}"] for name in own])
+    for half in halves[done:]:
+        job.progress(Step("quantizing blocks", done, len(halves)))
         weights = teacher.weights(half)
         with network.holding(weights):
             if half.is_mixture:
                 walk.round_mixture(half, weights)
             else:
-                walk.round_branch(half, half.branches[0], weights)
+                walk.round_readers(half, half.branches[0], weights)
+                walk.round_writer(half, half.branches[0], weights)
         parts = [network.slots[site].codes().tensors(site.path) for site in half.sites]
-        work.save(f"codes.{half.module}", {name: tensor for part in parts for name, tensor in part.items()})
+        work.save_common(f"codes.{half.module}", {name: tensor for part in parts for name, tensor in part.items()})
         for site in half.sites:
             network.slots[site].layer = torch.nn.Identity()
-        state["done"] += 1
-        work.save_now_and_then("streams", lambda: state, last=False)
+        done += 1
+        if work.is_time_to_save():
+            work.save_parts("streams", done, streams | {"done": torch.tensor(done)})
         if not half.is_attention:
             detail = f"block {half.block + 1} of {len(halves) // 2}, error {walk.error():.4f}"
-            job.progress(Step("quantizing blocks", int(state["done"]), len(halves), detail))
-    return torch.cat(
-        [network.leave(batch).to("cpu", job.original.working_dtype) for _, batch in walk.batches(walk.teacher)]
-    )
+            job.progress(Step("quantizing blocks", done, len(halves), detail))
+    return {name: network.leave(streams[name].to(team.device)).to("cpu", job.original.working_dtype) for name in names}
 
 
-def quantize_blocks(job: Job, teacher: Teacher, text: Tensor, calibrating: int, depths: dict[Site, Tensor]) -> Tensor:
+def quantize_blocks(
+    job: Job, teacher: Teacher, text: Tensor, calibrating: int, depths: dict[Site, Tensor]
+) -> list[Tensor]:
     """Fill every slot with a ternary layer, fitted on the first `calibrating` windows of the text.
 
-    Gives the teacher's final states for all the windows.
+    Gives the teacher's final states for each window.
     """
-    states = job.work.once("teacher", lambda: {"states": _walk(job, teacher, text, calibrating, depths)})["states"]
+    openings = _openings(job, text[:calibrating])
+    first, rest = ([part[run] for run in runs(len(part), BATCH_WINDOWS)] for part in text.tensor_split([calibrating]))
+    batches, work = {str(index): batch for index, batch in enumerate((*openings, *first, *rest))}, job.work
+    if not work.has("teacher"):
+        work.save_parts("teacher", 0, _walk(job, teacher, batches, len(openings) + len(first), depths))
     for half in job.original.anatomy.halves:
         load_codes(job, half)
-    return states
+    states = {name: batch for rank in range(job.team.size) for name, batch in work.load_part("teacher", rank).items()}
+    return [window for name in list(batches)[len(openings) :] for window in states[name]]

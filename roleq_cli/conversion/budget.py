@@ -56,7 +56,7 @@ class Budget:
     def fitted(self, plan: OutputPlan) -> OutputPlan:
         """The plan with as much as this budget affords. Refuses a budget that affords too little."""
         if not self.allows(plan, plan.full(1)):
-            plan = replace(plan, recipe=replace(plan.recipe, cross_scales=False))
+            plan = replace(plan, affords_cross_scales=False)
         if (least := self.cost(plan, plan.full(1))) > self.limit:
             wanted = f"--size {self.limit:,.0f} bytes" if self.in_bytes else f"--bits {self.limit:g}"
             enough = (

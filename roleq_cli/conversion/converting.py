@@ -1,33 +1,40 @@
 """`convert`: all that comes before and after the stages."""
 
+import shutil
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
 from roleq_cli import __version__
-from roleq_cli.checkpoint.accounting import Account, planned_account
+from roleq_cli.checkpoint.accounting import Account, is_gguf, planned_account
 from roleq_cli.checkpoint.destinations import check_output, check_room, note_if_taken, output_path
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
-from roleq_cli.checkpoint.staging import staged, work_bytes
+from roleq_cli.checkpoint.staging import Staging, staged, state_folder, work_bytes
 from roleq_cli.conversion.budget import Budget
 from roleq_cli.conversion.card import write_card
-from roleq_cli.conversion.costs import Costs, check_memory, estimate
+from roleq_cli.conversion.costs import Costs, estimate, lacking_memory
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.original import examine
 from roleq_cli.conversion.output_plan import OutputPlan
-from roleq_cli.conversion.pipeline import run_stages
+from roleq_cli.conversion.pipeline import Student, run_stages
 from roleq_cli.conversion.products import Arithmetic, fastest_arithmetic
-from roleq_cli.conversion.recipes import RECIPES, Effort, Recipe, RecipeName, Stage
+from roleq_cli.conversion.recipes import RECIPES, Effort, Recipe, RecipeName, Stage, Target
 from roleq_cli.conversion.saving import save_model
+from roleq_cli.conversion.team import join_team, worker_threads
 from roleq_cli.conversion.user_text import read_calibration
 from roleq_cli.conversion.work import Work
-from roleq_cli.errors import os_errors
+from roleq_cli.errors import RoleqError, os_errors
+from roleq_cli.gguf_export.blueprint import Blueprint, blueprint_of
+from roleq_cli.gguf_export.exporting import write_gguf
+from roleq_cli.gguf_export.ternary_types import TernaryType
 from roleq_cli.progress import Note, Progress, silent
-from roleq_cli.runtime.devices import choose_device, torch_job
+from roleq_cli.runtime.devices import torch_job
 from roleq_cli.runtime.skeleton import load_tokenizer
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
 from roleq_cli.ternary.roles import AxisRule
@@ -45,6 +52,11 @@ class Conversion:
     held_out_kl: float | None = None
 
 
+def _blueprint(plan: OutputPlan) -> Blueprint:
+    """Refuses now what `export` would refuse after hours of work."""
+    return blueprint_of(plan.original.source, plan.original.anatomy)
+
+
 def plan_conversion(
     source: Checkpoint, recipe: Recipe, budget: Budget, arithmetic: Arithmetic, progress: Progress
 ) -> tuple[OutputPlan, Network]:
@@ -52,13 +64,16 @@ def plan_conversion(
     recipe = replace(recipe, window=min(recipe.window, network.config.max_position_embeddings))
     if (reason := original.anatomy.architecture.fixed_stream) and recipe.runs(Stage.ROTATION):
         progress(Note(f"{source.model_type} goes without the rotation r1, because {reason}; r2 and r4 are applied."))
-    return budget.fitted(OutputPlan(original, recipe)), network
+    plan = budget.fitted(OutputPlan(original, recipe))
+    if plan.for_gguf:
+        _blueprint(plan)
+    return plan, network
 
 
-def _identity(plan: OutputPlan, budget: Budget, seed: int, text: Tensor | None) -> str:
+def _identity(plan: OutputPlan, choices: tuple, text: Tensor | None) -> str:
     """A digest of all that the result depends on, the source's bytes included."""
     recipe, source = plan.recipe, plan.original.source
-    settings = (__version__, replace(recipe, skipped=frozenset()), sorted(recipe.skipped), budget, seed)
+    settings = (__version__, replace(recipe, skipped=frozenset()), sorted(recipe.skipped), choices)
     digest = xxh3_64(repr(settings).encode() + (b"" if text is None else text.numpy().tobytes()))
     for path in filter(Path.is_file, source.inputs):
         with path.open("rb") as file:
@@ -69,6 +84,42 @@ def _identity(plan: OutputPlan, budget: Budget, seed: int, text: Tensor | None) 
 
 def _duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} hours" if seconds >= 5400 else f"{max(round(seconds / 60), 1)} min"
+
+
+def _settings(recipe: Recipe, axis: AxisRule, skip: Iterable[Stage | str], target: Target) -> Recipe:
+    if target is Target.GGUF and axis is AxisRule.COLUMN:
+        raise RoleqError("--axis column cannot go with --target gguf, since llama.cpp has no column scales.")
+    skipped = frozenset(map(Stage.parse, [skip] if isinstance(skip, str) else skip))
+    return replace(recipe, axis=axis, target=target, skipped=recipe.skipped | skipped)
+
+
+def _announce(plan: OutputPlan, costs: Costs, output: Path, arithmetic: Arithmetic, progress: Progress) -> None:
+    """State the costs, and refuse a job that the machine has no room for."""
+    source = plan.original.source
+    needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {max(costs.disk_bytes / 1e9, 0.1):.1f} GB of disk"
+    progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {arithmetic.device}."))
+    if lack := lacking_memory(costs, arithmetic.device):
+        raise RoleqError(f"{source.label}: {lack}.")
+    check_room(output, costs.disk_bytes - work_bytes(output))
+    check_room(source.path / "weights", _missing_bytes(source))
+
+
+def _missing_bytes(source: Checkpoint) -> int:
+    return sum(file.size for file in source.files if not file.path.exists())
+
+
+def _deliver(job: Job, student: Student, stage: Staging, output: Path, title: str, text_file: Path | None) -> Account:
+    """Write the model's folder, or for a GGUF file write that folder among the work and export it."""
+    if not is_gguf(output):
+        account = planned_account(output, save_model(job, student.ends, stage.path))
+        write_card(stage.path, job, title, text_file, account, student.held_out_divergence)
+        return account
+    folder = stage.state / "model"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    save_model(job, student.ends, folder)
+    threads = torch.get_num_threads()
+    return write_gguf(open_source(folder), stage.path, output, TernaryType.TQ2_0, threads, job.progress).account
 
 
 def convert(
@@ -82,55 +133,62 @@ def convert(
     recipe: Recipe | RecipeName | str = RecipeName.BEST,
     axis: AxisRule | str = AxisRule.ROLE,
     skip: Iterable[Stage | str] = (),
+    target: Target | str | None = None,
     dry_run: bool = False,
     force: bool = False,
     device: str | None = None,
     threads: int | None = None,
     seed: int = 42,
     progress: Progress = silent,
-) -> Conversion:
+) -> Conversion | None:
     """Convert a language model to ternary planes, within `bits` per block weight or `size` bytes in all.
 
-    Without `calibration`, the model writes its own text. After a failure or a kill, the same call resumes.
+    Without `calibration`, the model writes its own text. An `output` named NAME.gguf is exported too. After a
+    failure or a kill, the same call resumes. Under torchrun, all workers but the first give None.
     """
-    budget, title = Budget.parse(bits, size), "custom"
+    budget, title, is_file = Budget.parse(bits, size), "custom", output is not None and is_gguf(output)
     if not isinstance(recipe, Recipe):
         title = f"{RecipeName.parse(recipe)}, {Effort.parse(effort)}"
         recipe = RECIPES[RecipeName.parse(recipe), Effort.parse(effort)]
-    skipped = frozenset(map(Stage.parse, [skip] if isinstance(skip, str) else skip))
-    recipe = replace(recipe, axis=AxisRule.parse(axis), skipped=recipe.skipped | skipped)
-    arithmetic, source = fastest_arithmetic(choose_device(device)), open_source(model, download=False)
-    text_file = None if calibration is None else Path(calibration)
-    target = output_path(source, output, "roleq")
-    with torch_job(threads), os_errors(target), announcing_compilation(progress):
-        plan, network = plan_conversion(source, recipe, budget, arithmetic, progress)
+    target = Target.parse_or_none(target) or (Target.GGUF if is_file else Target.ROLEQ)
+    if is_file and target is not Target.GGUF:
+        raise RoleqError(f"{output}: a GGUF file needs --target gguf.")
+    if target is Target.GGUF and size is not None:
+        raise RoleqError("--size cannot go with --target gguf, which has one plane and so one size.")
+    recipe, source = _settings(recipe, AxisRule.parse(axis), skip, target), open_source(model, download=False)
+    text_file, output = None if calibration is None else Path(calibration), output_path(source, output, "roleq")
+    inputs = [*source.inputs, *([text_file] if text_file else ())]
+
+    with join_team(device) as team, torch_job(worker_threads(team, threads)), os_errors(output), ExitStack() as stack:
+        progress, arithmetic = progress if team.leads else silent, fastest_arithmetic(team.device)
+        stack.enter_context(announcing_compilation(progress))
+        plan, network = plan_conversion(source, recipe.for_workers(team.size), budget, arithmetic, progress)
         tokenizer, text = load_tokenizer(source), None
         if text_file:
             text = read_calibration(text_file, tokenizer, network.config.vocab_size, plan.recipe, seed, progress)
-        inputs = [*source.inputs, *([text_file] if text_file else ())]
         if dry_run:
-            note_if_taken(target, force, progress)
+            note_if_taken(output, force, progress)
         else:
-            check_output(target, inputs, folder=True, force=force)
-        experts = getattr(network.config, "num_experts_per_tok", 1)
-        costs = estimate(plan, budget, arithmetic, text is None, experts)
-        needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {max(costs.disk_bytes / 1e9, 0.1):.1f} GB of disk"
-        progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {arithmetic.device}."))
-        missing = sum(file.size for file in source.files if not file.path.exists())
-        check_memory(source.label, costs, arithmetic.device)
-        check_room(target, costs.disk_bytes - work_bytes(target))
-        check_room(source.path / "weights", missing)
+            check_output(output, inputs, folder=not is_file, force=force)
+        costs = estimate(plan, budget, network, text is None, team.size)
+        if lacking_memory(costs, team.device):
+            network.arithmetic = arithmetic = replace(arithmetic, frugal=True)
+            costs = estimate(plan, budget, network, text is None, team.size)
+        if is_file:
+            costs = replace(costs, file_bytes=_blueprint(plan).file_bytes(TernaryType.TQ2_0))
+        _announce(plan, costs, output, arithmetic, progress)
         if dry_run:
-            return Conversion(source.label, source.size, target, costs)
+            return Conversion(source.label, source.size, output, costs) if team.leads else None
 
-        with staged(target, inputs, folder=True, force=force) as stage:
-            if missing:
-                plan, network = plan_conversion(open_source(model), recipe, budget, arithmetic, progress)
-            plan.original.check_values()
-            work = Work(stage.state, _identity(plan, budget, seed, text), progress)
-            progress(Note(f"work is saved in {target}.work; if this stops, the same command resumes it."))
-            job = Job(plan, network, work, seed, progress)
-            student = run_stages(job, budget, text, tokenizer)
-            account = planned_account(target, save_model(job, student.ends, stage.path))
-            write_card(stage.path, job, title, text_file, account, student.held_out_divergence)
-    return Conversion(source.label, source.size, target, costs, account, student.held_out_divergence)
+        stage = stack.enter_context(staged(output, inputs, folder=not is_file, force=force)) if team.leads else None
+        if _missing_bytes(source):
+            plan, network = plan_conversion(open_source(model), plan.recipe, budget, arithmetic, progress)
+        plan.original.check_values()
+        work = Work(state_folder(output), _identity(plan, (budget, seed, team.size), text), team, progress)
+        progress(Note(f"work is saved in {output}.work; if this stops, the same command resumes it."))
+        job = Job(plan, network, work, team, seed, progress)
+        student = run_stages(job, budget, text, tokenizer)
+        if stage is None:
+            return None
+        account = _deliver(job, student, stage, output, title, text_file)
+    return Conversion(source.label, source.size, output, costs, account, student.held_out_divergence)

@@ -9,14 +9,14 @@ from pathlib import Path
 import psutil
 import torch
 
-from roleq_cli.conversion.blocks import BATCH_TOKENS
+from roleq_cli.conversion.blocks import BATCH_WINDOWS
 from roleq_cli.conversion.budget import Budget, block_bits
+from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.own_text import CACHE_BYTES, cache_bytes_per_token
 from roleq_cli.conversion.products import Arithmetic
 from roleq_cli.conversion.recipes import Stage
 from roleq_cli.conversion.rotation import POOL_WEIGHTS, STEP_UNITS
-from roleq_cli.errors import RoleqError
 
 _LIBRARY_BYTES = 900e6
 _PASS_OPERATIONS = 400  # the elementwise work on one activation takes as long as so many float32 operations
@@ -25,9 +25,10 @@ _GROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 @dataclass(frozen=True)
 class Costs:
-    """Estimates. `memory_bytes` is needed on the device, which for the CPU is the host."""
+    """Estimates. Each worker needs `memory_bytes` on its device, and beside a GPU `host_bytes` in main memory."""
 
     memory_bytes: int
+    host_bytes: int
     disk_bytes: int
     seconds: float
     file_bytes: int
@@ -68,12 +69,12 @@ class _Counts:
             used_weights=sum(math.prod(site.shape) for site in used),
             activations=sum(sum(site.shape) for site in used),
             tokens=(recipe.text_windows + recipe.held_out_windows) * recipe.window,
-            feedback_tokens=min(recipe.feedback_windows, recipe.text_windows) * recipe.window,
+            feedback_tokens=min(recipe.feedback_windows, recipe.text_windows) * recipe.window + 4 * recipe.openings,
             written_cache_bytes=writes_text * cache_bytes_per_token(anatomy.halves) * recipe.window,
         )
 
 
-def _seconds(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic) -> float:
+def _seconds(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic, workers: int) -> float:
     """Counts of operations over this device's speed on one large product. Bare constants are measured seconds."""
     recipe, anatomy = plan.recipe, plan.original.anatomy
     width, window, vocabulary = anatomy.width, recipe.window, anatomy.shapes[anatomy.head][0]
@@ -88,20 +89,28 @@ def _seconds(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic) -> float
     head = vocabulary * (2 * width / dense_rate + 50 / float32_rate)
 
     hessians = 0.8 * teacher * (1 + recipe.drift_correction)
-    seconds = counts.tokens * teacher + counts.feedback_tokens * (student + hessians)
-    for outputs, inputs in (site.shape for site in anatomy.sites):
-        seconds += (inputs**3 / 3 + 4 * outputs * inputs**2) / float32_rate + inputs * 6e-5
-    seconds += (counts.weights * 4e-8 + counts.end_weights * 3e-8) / torch.get_num_threads()
-    if plan.rotates:
-        seconds += 2 * (counts.weights + counts.end_weights) * width / float32_rate
-        seconds += recipe.rotation_steps * 4 * width**2 * (STEP_UNITS / dense_rate + width / float32_rate)
+    shared = counts.tokens * teacher + counts.feedback_tokens * (student + hessians)
     if counts.written_cache_bytes:
-        seconds += counts.tokens * (teacher + head + 4 * counts.written_cache_bytes / float32_rate)
-    if recipe.runs(Stage.PLANES):
-        seconds += recipe.ranking_windows * (window * (3 * teacher + 2 * head) + counts.weights * 4e-9)
+        shared += counts.tokens * (teacher + head + 4 * counts.written_cache_bytes / float32_rate)
+    if _measures_sensitivity(plan):
+        shared += recipe.ranking_windows * window * (4.5 * teacher + 2 * head)
     if recipe.runs(Stage.DISTILLATION):
-        seconds += recipe.steps * recipe.step_windows * window * (2 * student + between_products + 3 * head)
-    return seconds
+        passes = 3 if arithmetic.frugal else 2
+        shared += recipe.steps * recipe.step_windows * window * (passes * student + between_products + 3 * head)
+
+    alone = (counts.weights * 6e-8 + counts.end_weights * 3e-8) / torch.get_num_threads()
+    for site in anatomy.sites:
+        (outputs, inputs), shaped = site.shape, plan.shapes_outputs(site)
+        alone += (inputs**3 / 3 + 4 * outputs * inputs**2 + shaped * outputs**2 * (outputs / 3 + inputs)) / float32_rate
+        alone += inputs * 6e-5
+    if plan.rotates:
+        shared += 2 * (counts.weights + counts.end_weights) * width / float32_rate
+        alone += recipe.rotation_steps * 4 * width**2 * (STEP_UNITS / dense_rate + width / float32_rate)
+    return shared / workers + alone
+
+
+def _measures_sensitivity(plan: OutputPlan) -> bool:
+    return plan.recipe.runs(Stage.PLANES) or plan.recipe.feeds_back_on_both_sides
 
 
 def _stream_bytes(plan: OutputPlan, counts: _Counts) -> int:
@@ -109,31 +118,49 @@ def _stream_bytes(plan: OutputPlan, counts: _Counts) -> int:
     return 8 * plan.original.anatomy.width * (counts.tokens + counts.feedback_tokens)
 
 
-def _memory_bytes(plan: OutputPlan, counts: _Counts) -> int:
-    """That of the hungriest stage, on top of what all hold."""
+def _memory_bytes(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic, workers: int) -> tuple[int, int]:
+    """On the device and beside it: that of the hungriest stage, on top of what all stages hold."""
     recipe, anatomy, item = plan.recipe, plan.original.anatomy, plan.original.working_dtype.itemsize
-    teacher, for_backward = item * counts.weights, 6 * counts.activations * recipe.window
     widest = max(anatomy.halves, key=lambda half: sum(branch.writer.shape[1] ** 2 for branch in half.branches))
-    hidden = widest.branches[0].writer.shape[1]
+    hidden, half_weights = widest.branches[0].writer.shape[1], sum(math.prod(site.shape) for site in widest.sites)
+    hessians, batch = 4 * hidden**2 * (4 + len(widest.branches)), 24 * hidden * BATCH_WINDOWS * recipe.window
+    cache = min(CACHE_BYTES, counts.written_cache_bytes * counts.tokens // recipe.window)
+    student = counts.weights * counts.planes + 3 * counts.activations * recipe.window * (1 + counts.planes)
+    if arithmetic.frugal:
+        inputs = 4 * anatomy.width * recipe.window * len(anatomy.halves)
+        student = counts.weights * counts.planes / 5 + inputs + 5 * half_weights * counts.planes + batch
+    streams = (_stream_bytes(plan, counts) + 2 * hidden * counts.feedback_tokens) / workers
+    stages = {  # what each computes on, and what it keeps in main memory
+        "rotation": (12 * half_weights, 4 * min(counts.weights, POOL_WEIGHTS) + 8 * counts.end_weights),
+        "writing": (item * counts.weights + cache if cache else 0, 0),
+        "feedback": (hessians + batch + 16 * half_weights, streams),
+        "distillation": (student + 4 * counts.end_weights, item * anatomy.width * counts.tokens),
+    }
+    held = _LIBRARY_BYTES + item * counts.end_weights
+    if arithmetic.device.type == "cpu":
+        return int(held + max(map(sum, stages.values()))), 0
+    on_device, on_host = (int(held + max(side)) for side in zip(*stages.values(), strict=True))
+    return on_device, on_host
 
-    rotation = 4 * min(counts.weights, POOL_WEIGHTS) + 8 * counts.end_weights
-    writing = teacher + min(CACHE_BYTES, counts.written_cache_bytes * counts.tokens // recipe.window)
-    ranking = teacher + for_backward if recipe.runs(Stage.PLANES) else 0
-    hessians = 4 * hidden**2 * (4 + len(widest.branches))
-    feedback = _stream_bytes(plan, counts) + hidden * (2 * counts.feedback_tokens + 24 * BATCH_TOKENS) + hessians
-    student = counts.weights * counts.planes + for_backward * (1 + counts.planes) / 2
-    distillation = student + item * anatomy.width * counts.tokens + 4 * counts.end_weights
-    return int(_LIBRARY_BYTES + item * counts.end_weights + max(rotation, writing, ranking, feedback, distillation))
+
+def _disk_bytes(plan: OutputPlan, counts: _Counts, file_bytes: int) -> int:
+    anatomy, recipe = plan.original.anatomy, plan.recipe
+    floats = counts.weights + counts.end_weights + anatomy.width * counts.tokens
+    floats += sum(site.shape[0] ** 2 for site in anatomy.sites if plan.shapes_outputs(site))
+    entering = (
+        _measures_sensitivity(plan) * len(anatomy.halves) * recipe.ranking_windows * recipe.window * anatomy.width
+    )
+    item = plan.original.working_dtype.itemsize
+    return item * floats + max(item * entering, _stream_bytes(plan, counts) + 2 * file_bytes)
 
 
-def estimate(plan: OutputPlan, budget: Budget, arithmetic: Arithmetic, writes_text: bool, active_experts: int) -> Costs:
-    bits, one_plane = budget.expected_bits(plan), plan.full(1)
-    counts = _Counts.of(plan, bits, writes_text, active_experts)
+def estimate(plan: OutputPlan, budget: Budget, network: Network, writes_text: bool, workers: int) -> Costs:
+    bits, one_plane, arithmetic = budget.expected_bits(plan), plan.full(1), network.arithmetic
+    counts = _Counts.of(plan, bits, writes_text, getattr(network.config, "num_experts_per_tok", 1))
     further_bits = max(bits - block_bits(plan, one_plane), 0)
     file_bytes = plan.planned_header(one_plane).file_bytes + int(further_bits * counts.weights / 8)
-    floats = counts.weights + counts.end_weights + plan.original.anatomy.width * counts.tokens
-    disk = plan.original.working_dtype.itemsize * floats + _stream_bytes(plan, counts) + 2 * file_bytes
-    return Costs(_memory_bytes(plan, counts), disk, _seconds(plan, counts, arithmetic), file_bytes, bits)
+    memory, seconds = _memory_bytes(plan, counts, arithmetic, workers), _seconds(plan, counts, arithmetic, workers)
+    return Costs(*memory, _disk_bytes(plan, counts, file_bytes), seconds, file_bytes, bits)
 
 
 def available_memory(device: torch.device) -> int:
@@ -144,7 +171,8 @@ def available_memory(device: torch.device) -> int:
     return min(free, int(limit)) if limit.isdigit() else free
 
 
-def check_memory(label: str, costs: Costs, device: torch.device) -> None:
-    if (free := available_memory(device)) < costs.memory_bytes:
-        needed = f"{costs.memory_bytes / 1e9:.1f} GB of memory"
-        raise RoleqError(f"{label}: needs about {needed}, and {device} has {free / 1e9:.1f} GB free.")
+def lacking_memory(costs: Costs, device: torch.device) -> str | None:
+    for place, needed in ((device, costs.memory_bytes), (torch.device("cpu"), costs.host_bytes)):
+        if (free := available_memory(place)) < needed:
+            return f"needs about {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB free"
+    return None

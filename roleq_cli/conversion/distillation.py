@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Dense
-from roleq_cli.conversion.planes import LOGIT_ROWS, backward_through_head
+from roleq_cli.conversion.sensitivity import LOGIT_ROWS, backward_through_head
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.errors import RoleqError
 from roleq_cli.progress import Step
@@ -21,7 +21,7 @@ class Lessons:
     """Windows of text with the teacher's final states, which its head turns into what is to be learned."""
 
     text: Tensor
-    states: Tensor
+    states: list[Tensor]
     head: Dense
 
     def __getitem__(self, windows: slice) -> "Lessons":
@@ -56,8 +56,20 @@ def _divergence(job: Job, lessons: Lessons, window: int, weight: float | None) -
 
 
 def mean_divergence(job: Job, lessons: Lessons) -> float:
-    windows = range(len(lessons.text))
-    return max(sum(_divergence(job, lessons, window, None) for window in windows) / len(windows), 0.0)
+    total = sum(_divergence(job, lessons, window, None) for window in job.team.share(range(len(lessons.text))))
+    return max(job.team.total(total) / len(lessons.text), 0.0)
+
+
+def add_gradients(job: Job, lessons: Lessons, windows: list[int], parameters: list[nn.Parameter]) -> float:
+    """Give the parameters the gradient of the windows' mean divergence, which is returned. Workers share them."""
+    own = sum(_divergence(job, lessons, window, 1 / len(windows)) for window in job.team.share(windows))
+    # An expert that no token reaches has no gradient.
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    for parameter, total in zip(
+        parameters, job.team.sum(torch.cat(gradients)).split([len(p) for p in parameters]), strict=True
+    ):
+        parameter.grad = total
+    return job.team.total(own) / len(windows)
 
 
 def _parameters(job: Job) -> list[dict[str, object]]:
@@ -114,12 +126,13 @@ def distill(job: Job, lessons: Lessons) -> None:
         share = min((done + 1) / (_WARM_UP_SHARE * recipe.steps), 1 - done / recipe.steps)
         for group in optimiser.param_groups:
             group["lr"] = rate * share * group["size"]
-        recent += [_divergence(job, lessons, window, 1 / recipe.step_windows) for window in batches[done].tolist()]
+        recent.append(add_gradients(job, lessons, batches[done].tolist(), parameters))
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimiser.step()
         optimiser.zero_grad()
         done += 1
-        work.save_now_and_then("distillation", state, last=done == recipe.steps)
+        if work.is_time_to_save() or done == recipe.steps:
+            work.save_common("distillation", state())
         detail = None
         if done % max(recipe.steps // 16, 1) == 0:
             detail, recent = f"step {done} of {recipe.steps}, KL divergence {sum(recent) / len(recent):.4f}", []

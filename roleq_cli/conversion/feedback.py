@@ -16,22 +16,21 @@ from roleq_cli.ternary.roles import Axis
 from roleq_cli.ternary.streaming_fit import VectorFit
 
 BATCH_COLUMNS = 128
-_CROSS_TURNS = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Curvature:
-    """A damped Hessian, with its columns' order by falling diagonal and its factor R·Rᵀ in that order."""
+    """A damped Hessian, with the order in which to round and its factor R·Rᵀ in that order."""
 
     hessian: Tensor
     order: Tensor
     factor: Tensor
 
     @staticmethod
-    def of(hessian: Tensor, damping: float) -> "Curvature | None":
-        """Damps `hessian` in place. None if it is still not positive definite."""
+    def of(hessian: Tensor, damping: float, noise: Tensor | float = 1.0) -> "Curvature | None":
+        """Damps `hessian` in place. The order is by falling diagonal × noise. None if it is not positive definite."""
         hessian.diagonal().add_(damping * hessian.diagonal().mean())
-        order = hessian.diagonal().argsort(descending=True, stable=True)
+        order = (hessian.diagonal() * noise).argsort(descending=True, stable=True)
         backward = order.flip(0)
         lower, failure = torch.linalg.cholesky_ex(hessian[backward[:, None], backward])
         return None if failure else Curvature(hessian, order, lower.flip(0, 1))
@@ -62,50 +61,33 @@ def _row_scales(weight: Tensor, depths: Tensor) -> np.ndarray:
     return scales
 
 
-def _sizes(weight: Tensor, dim: int) -> Tensor:
-    """The norms along a dimension, relative to their mean."""
-    norms = weight.norm(dim=dim)
-    return (norms / norms.mean()).nan_to_num(1.0).clamp_min(1e-2)
-
-
 class _RowUnits:
-    """Rounds a column to scales that each row was given beforehand, times one of its own if there are cross scales."""
+    """Rounds a column to scales that each row was given beforehand."""
 
-    def __init__(self, weight: Tensor, depths: Tensor, cross: bool) -> None:
-        self.scales = _row_scales(weight / _sizes(weight, 0) if cross else weight, depths)
-        self.cross = np.ones(weight.shape[1], self.scales.dtype) if cross else None
-        self._norm = float(weight.norm()) / weight.shape[1] ** 0.5
+    def __init__(self, weight: Tensor, depths: Tensor) -> None:
+        self.scales = _row_scales(weight, depths)
 
     def round(self, column: int, values: np.ndarray, trits: np.ndarray, rounded: np.ndarray) -> None:
-        if self.cross is None or not values.any() or not self._norm:
-            return round_column(values, self.scales, trits, rounded)
-        scale = float(np.linalg.norm(values)) / self._norm
-        for _ in range(_CROSS_TURNS):
-            round_column(values / scale, self.scales, trits, rounded)
-            scale = float(values @ rounded / (rounded @ rounded)) if rounded.any() else scale
-        self.cross[column] = scale
-        rounded *= scale
+        round_column(values, self.scales, trits, rounded)
 
 
 class _ColumnUnits:
-    """Gives a column its exact or joint fit when its turn comes, after dividing out any cross scales."""
+    """Gives a column its exact or joint fit when its turn comes."""
 
-    def __init__(self, weight: Tensor, depths: Tensor, cross: bool) -> None:
+    def __init__(self, weight: Tensor, depths: Tensor) -> None:
         dtype, self._depths = weight[:1].cpu().numpy().dtype, depths.tolist()
         self.scales = np.zeros((max(self._depths), weight.shape[1]), dtype)
-        self.cross = _sizes(weight / _sizes(weight, 0), 1).cpu().numpy() if cross else None
-        self._each_row = np.ones(len(weight), dtype) if self.cross is None else self.cross
         self._fit = VectorFit(len(weight), dtype)
 
     def round(self, column: int, values: np.ndarray, trits: np.ndarray, rounded: np.ndarray) -> None:
         depth = self._depths[column]
-        self.scales[:depth, column] = self._fit.scales(values / self._each_row, depth)
-        round_column(values, self.scales[:depth, column, None] * self._each_row, trits[:depth], rounded)
+        self.scales[:depth, column] = self._fit.scales(values, depth)
+        round_column(values, self.scales[:depth, column, None].repeat(len(values), 1), trits[:depth], rounded)
 
 
-def round_matrix(weight: Tensor, curvature: Curvature | None, axis: Axis, depths: Tensor, cross: bool) -> Rounding:
+def round_matrix(weight: Tensor, curvature: Curvature | None, axis: Axis, depths: Tensor) -> Rounding:
     """Round `[out, in]` weights, each unit to its number of planes. Without a curvature, no error is fed back."""
-    units = (_RowUnits if axis is Axis.ROW else _ColumnUnits)(weight, depths, cross)
+    units = (_RowUnits if axis is Axis.ROW else _ColumnUnits)(weight, depths)
     order = curvature.order if curvature else torch.arange(weight.shape[1], device=weight.device)
     errors = weight.T[order].contiguous()  # a column's weights until it is rounded, and then its error
     trits = np.zeros((len(order), int(depths.max()), len(weight)), np.int8)
@@ -125,6 +107,5 @@ def round_matrix(weight: Tensor, curvature: Curvature | None, axis: Axis, depths
             units.round(column, targets[place], trits[column], rounded)
             left[place] -= rounded
         errors[batch] = own
-    cross_scales = None if units.cross is None else torch.from_numpy(units.cross).to(weight.device)
     planes, scales = torch.from_numpy(trits).permute(1, 2, 0), torch.from_numpy(units.scales)
-    return Rounding(planes.to(weight.device).contiguous(), scales.to(weight.device), cross_scales)
+    return Rounding(planes.to(weight.device).contiguous(), scales.to(weight.device), None)

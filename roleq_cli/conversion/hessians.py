@@ -1,9 +1,10 @@
-"""What error feedback needs to know of a matrix's inputs."""
+"""What error feedback needs to know of a matrix's inputs, or of the gradients at its outputs."""
 
 import torch
 from torch import Tensor
 
 from roleq_cli.conversion.products import Arithmetic
+from roleq_cli.conversion.team import Team
 
 # The first token's activations can be a thousand times the others'. Unchecked, they would set the damping
 # for all, and drown the rest in rounding. So no token counts for more than this many typical ones' size.
@@ -11,21 +12,27 @@ _LARGEST_SIZE = 8.0
 _PANEL = 512
 
 
-class Hessian:
-    """H = XᵀX, and with drift correction XᵀD for what D the matrix should make up."""
+def capped_shares(vectors: Tensor, typical_sizes: float) -> Tensor:
+    """For each token, the factor [tokens, 1] that holds its vector to so many times the median's size."""
+    sizes = vectors.reshape(-1, vectors.shape[-1]).norm(dim=1, keepdim=True)
+    limit = typical_sizes * sizes.median()
+    return torch.where((sizes > limit) & (limit > 0), limit / sizes, 1.0)
 
-    def __init__(self, width: int, arithmetic: Arithmetic) -> None:
+
+class Hessian:
+    """H = XᵀX, and with drift correction XᵀD for the D of `drift_width` that the matrix should make up."""
+
+    def __init__(self, width: int, arithmetic: Arithmetic, drift_width: int = 0) -> None:
         self._arithmetic = arithmetic
         self._upper = torch.zeros(width, width, device=arithmetic.device)
-        self._sums: list[Tensor] = []
-        self.drift: Tensor | None = None
+        self._sums = [self._upper.new_zeros(0)]
+        self.drift = self._upper.new_zeros(width, drift_width)
+        self.different_tokens = 0
 
-    def add(self, inputs: Tensor, drift: Tensor | None = None) -> None:
+    def add(self, inputs: Tensor, drift: Tensor | None = None, most_shares: Tensor | None = None) -> None:
         inputs, arithmetic = inputs.reshape(-1, len(self._upper)), self._arithmetic
         self._sums.append(inputs.sum(1))
-        sizes = inputs.norm(dim=1, keepdim=True)
-        limit = _LARGEST_SIZE * sizes.median()
-        shares = torch.where((sizes > limit) & (limit > 0), limit / sizes, 1.0)
+        shares = capped_shares(inputs, _LARGEST_SIZE).clamp_(max=1.0 if most_shares is None else most_shares)
         weighted = inputs * shares
         mean = weighted.mean(0)  # kept out of the 16-bit products, whose rounding it would magnify
         rows = weighted.sub_(mean).to(arithmetic.dtype)
@@ -34,8 +41,13 @@ class Hessian:
             self._upper[start : start + _PANEL, start:] += rows[:, start : start + _PANEL].T @ rows[:, start:]
         if drift is not None:
             drift = drift.reshape(len(rows), -1) * shares
-            overlap = arithmetic.product(rows.T, drift).addr_(mean, drift.sum(0))
-            self.drift = overlap if self.drift is None else self.drift.add_(overlap)
+            self.drift.add_(rows.T @ drift.to(arithmetic.dtype)).addr_(mean, drift.sum(0))
+
+    def finish(self, team: Team) -> "Hessian":
+        """Sum over the workers, once every token is added."""
+        self._upper, self.drift = team.sum(self._upper), team.sum(self.drift) if self.drift.numel() else self.drift
+        self.different_tokens = int(team.total(len(torch.cat(self._sums).unique())))
+        return self
 
     @property
     def is_empty(self) -> bool:
@@ -44,7 +56,7 @@ class Hessian:
     @property
     def is_singular(self) -> bool:
         """Whether a channel is dead, or fewer different tokens were seen than there are channels."""
-        return not self._upper.diagonal().all() or len(torch.cat(self._sums).unique()) < len(self._upper)
+        return not self._upper.diagonal().all() or self.different_tokens < len(self._upper)
 
     def matrix(self) -> Tensor:
         return self._upper.triu().add_(self._upper.triu(1).T)

@@ -9,6 +9,7 @@ from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.original import Original
 from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.recipes import Recipe
+from roleq_cli.conversion.team import Team
 from roleq_cli.conversion.work import Work
 from roleq_cli.progress import Progress
 
@@ -18,6 +19,7 @@ class Job:
     plan: OutputPlan
     network: Network
     work: Work
+    team: Team
     seed: int
     progress: Progress
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from roleq_cli.conversion.codes import Codes
 from roleq_cli.conversion.products import Arithmetic, DenseProduct, TritProduct
 from roleq_cli.ternary.hadamard import hadamard
+from roleq_cli.ternary.packing import pack_trits, unpack_trits
 from roleq_cli.ternary.roles import Axis
 
 
@@ -29,7 +30,8 @@ class Ternary(nn.Module):
     def __init__(self, codes: Codes, arithmetic: Arithmetic) -> None:
         super().__init__()
         device, length = arithmetic.device, codes.trits.shape[1 - codes.unit_dim]
-        self._codes, self.arithmetic = replace(codes, trits=codes.trits.to(device)), arithmetic
+        held = pack_trits(codes.trits.to(device)) if arithmetic.frugal else codes.trits.to(device)
+        self._codes, self._shape, self.arithmetic = replace(codes, trits=held), tuple(codes.trits.shape), arithmetic
         self._further = torch.cat(codes.covered())[len(codes.depths) :].to(device)
         self.log_scales = nn.Parameter(codes.scales.to(device).log())
         has_cross = codes.cross is not None
@@ -37,12 +39,15 @@ class Ternary(nn.Module):
             (torch.ones(length) if codes.cross is None else codes.cross).to(device).log(), has_cross
         )
 
+    def _trits(self) -> Tensor:
+        return unpack_trits(self._codes.trits, self._shape) if self.arithmetic.frugal else self._codes.trits
+
     def codes(self) -> Codes:
         cross = None if self._codes.cross is None else self.log_cross.detach().exp()
-        return replace(self._codes, scales=self.log_scales.detach().exp(), cross=cross)
+        return replace(self._codes, trits=self._trits(), scales=self.log_scales.detach().exp(), cross=cross)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        trits, further = self._codes.trits, self._further
+        trits, further = self._trits(), self._further
         if self._codes.axis is Axis.COLUMN:
             if len(further):
                 inputs = torch.cat((inputs, inputs.gather(1, further.expand(len(inputs), -1))), dim=1)

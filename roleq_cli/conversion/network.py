@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from roleq_cli.checkpoint.anatomy import Anatomy, Half, Site
 from roleq_cli.conversion.layers import Dense, Lookup, Slot
@@ -130,7 +131,10 @@ class Network:
 
     def final_states(self, stream: Tensor) -> Tensor:
         for half in self.anatomy.halves:
-            stream = self.advance(half, stream)
+            if self.arithmetic.frugal and torch.is_grad_enabled():
+                stream = checkpoint(self.advance, half, stream, use_reentrant=False, preserve_rng_state=False)
+            else:
+                stream = self.advance(half, stream)
         return self.leave(stream)
 
     def logits(self, states: Tensor, head: nn.Module | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from roleq_cli.checkpoint.contents import Contents, Description, Fit, StoredRota
 from roleq_cli.checkpoint.packed_file import PackedHeader
 from roleq_cli.checkpoint.tensors import DTYPE_OF, TensorSpec, dense_type
 from roleq_cli.conversion.original import Original
-from roleq_cli.conversion.recipes import Recipe, Stage
+from roleq_cli.conversion.recipes import Recipe, Stage, Target
 from roleq_cli.ternary.bits import Layout
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.hadamard import block_size
@@ -17,6 +17,7 @@ from roleq_cli.ternary.roles import Axis, Role
 
 # Scales may turn out to be float16, whose name takes less of the header.
 _PLANNED_SCALES = FloatType.BFLOAT16
+_MOST_SHAPED_OUTPUTS = 8192
 
 PlaneUnits = Mapping[Site, tuple[int, ...]]
 
@@ -26,6 +27,29 @@ class OutputPlan:
     original: Original
     recipe: Recipe
     end_planes: int = 3  # of the embedding and the head
+    affords_cross_scales: bool = True
+
+    @property
+    def for_gguf(self) -> bool:
+        return self.recipe.target is Target.GGUF
+
+    @property
+    def packed_ends(self) -> list[str]:
+        """For GGUF they stay in floats, so that they are rounded only once."""
+        return [] if self.for_gguf else self.original.anatomy.ends
+
+    @property
+    def float_ends(self) -> list[str]:
+        return self.original.anatomy.ends if self.for_gguf else []
+
+    @cached_property
+    def row_scales_only(self) -> set[Site]:
+        """In GGUF a column scale must fold into one row of the matrix before it."""
+        if not self.for_gguf:
+            return set()
+        branches = [half.branches[0] for half in self.original.anatomy.halves]
+        shared = {branch.writer for branch in branches if branch.writer.shape[1] != branch.readers[-1].shape[0]}
+        return shared.union(*(branch.readers for branch in branches))
 
     @property
     def rotates(self) -> bool:
@@ -43,8 +67,10 @@ class OutputPlan:
     @cached_property
     def hadamard(self) -> dict[Site, int]:
         """The block size before each MLP's writer."""
-        halves = [half for half in self.original.anatomy.halves if self.rotates and not half.is_attention]
+        halves = [half for half in self.original.anatomy.halves if not half.is_attention]
         writers = [branch.writer for half in halves for branch in half.branches]
+        if self.for_gguf or not self.rotates:
+            return {}
         return {site: block_size(site.shape[1]) for site in writers if site.shape[1] % 2 == 0}
 
     def stream_readers(self, half: Half) -> dict[str, str]:
@@ -59,7 +85,21 @@ class OutputPlan:
         return writers | {bias: small[bias].name for path in writers if (bias := f"{path}.bias") in small}
 
     def axis(self, site: Site) -> Axis:
-        return self.recipe.axis.axis_for(site.role)
+        return Axis.ROW if site in self.row_scales_only else self.recipe.axis.axis_for(site.role)
+
+    def has_cross_scales(self, site: Site) -> bool:
+        return self.recipe.two_sided and self.affords_cross_scales and site not in self.row_scales_only
+
+    def shapes_outputs(self, site: Site) -> bool:
+        """Whether errors are fed back along its outputs too, which takes enough gradients to know their Hessian."""
+        recipe = self.recipe
+        most = min(recipe.ranking_windows * recipe.window // 2, _MOST_SHAPED_OUTPUTS)
+        return recipe.feeds_back_on_both_sides and site.shape[0] <= most
+
+    @property
+    def shapes_head(self) -> bool:
+        """An even grid suits only rotated rows."""
+        return self.recipe.feeds_back_on_both_sides and self.rotates_stream and not self.for_gguf
 
     def units_and_length(self, site: Site) -> tuple[int, int]:
         return self.axis(site).units_and_length(site.shape)
@@ -71,7 +111,13 @@ class OutputPlan:
         transposed = self.original.anatomy.architecture.transposed
         shape, axis = (site.shape[1], site.shape[0]) if transposed else site.shape, self.axis(site).flipped(transposed)
         return Layout(
-            shape, axis, _PLANNED_SCALES, plane_units, self.recipe.cross_scales, self.hadamard.get(site, 0), transposed
+            shape,
+            axis,
+            _PLANNED_SCALES,
+            plane_units,
+            self.has_cross_scales(site),
+            self.hadamard.get(site, 0),
+            transposed,
         )
 
     def end_layout(self, name: str) -> Layout:
@@ -101,11 +147,12 @@ class OutputPlan:
         matrices = sorted((self.describe(*item) for item in layouts.items()), key=lambda m: (order[m.name], m.member))
         rotation = self._stored_rotation() if self.stores_rotation else None
         contents = Contents(separator_for(source.tensors), tuple(matrices), original.ties, source.metadata, rotation)
-        others = [TensorSpec(t.name, DTYPE_OF[dense_type(t.dtype)], t.shape) for t in original.small.values()]
+        floats = (*original.small.values(), *(source.tensors[name] for name in self.float_ends))
+        others = [TensorSpec(t.name, DTYPE_OF[dense_type(t.dtype)], t.shape) for t in floats]
         if rotation:
             others.append(TensorSpec(contents.rotation_name, "F16", (original.anatomy.width,) * 2))
         return PackedHeader(contents, [*others, *original.buffers])
 
     def planned_header(self, plane_units: PlaneUnits) -> PackedHeader:
-        layouts: dict[Site | str, Layout] = {name: self.end_layout(name) for name in self.original.anatomy.ends}
+        layouts: dict[Site | str, Layout] = {name: self.end_layout(name) for name in self.packed_ends}
         return self.header(layouts | {site: self.layout(site, units) for site, units in plane_units.items()})

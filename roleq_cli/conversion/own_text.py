@@ -14,6 +14,7 @@ from roleq_cli.conversion.work import Tensors
 from roleq_cli.errors import library_errors
 from roleq_cli.progress import Step
 from roleq_cli.runtime.continuation import Continuation
+from roleq_cli.ternary.workers import runs
 
 CACHE_BYTES = 3 << 30
 _MOST_ROWS = 128
@@ -61,10 +62,9 @@ def write_calibration(job: Job, teacher: Teacher, tokenizer: Any) -> Tensor:
     chat = chat if len(chat) <= recipe.window // 2 else []
     openings = [chat if chat and row % 2 else [*plain, start] for row, start in enumerate(starts.tolist())]
     most = min(max(CACHE_BYTES // (cache_bytes_per_token(anatomy.halves) * recipe.window), 4), _MOST_ROWS)
-    rows = -(-total // -(-total // most))
+    rounds = -(-total // (most * job.team.size))
+    rows = -(-total // (rounds * job.team.size))
+    parts = {f"text.{run.start}": partial(_sample, job, openings[run], run.start, total) for run in runs(total, rows)}
     with job.network.holding(teacher.weights(*anatomy.halves)):
-        parts = [
-            job.work.once(f"text.{first}", partial(_sample, job, openings[first : first + rows], first, total))
-            for first in range(0, total, rows)
-        ]
-    return torch.cat([part["tokens"] for part in parts])
+        job.work.share_out(parts)
+    return torch.cat([job.work.load(name)["tokens"] for name in parts])

@@ -17,6 +17,7 @@ from roleq_cli.conversion.planes import choose_planes
 from roleq_cli.conversion.recipes import Stage
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.saving import round_as_stored
+from roleq_cli.conversion.sensitivity import measure_sensitivity
 from roleq_cli.ternary.matrix import TernaryMatrix
 
 
@@ -36,6 +37,8 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
     if text is None:
         text = write_calibration(job, teacher, tokenizer)
     training = len(text) - min(recipe.held_out_windows, len(text) // 4)
+    if recipe.feeds_back_on_both_sides:
+        measure_sensitivity(job, teacher, text[:training])
     depths = choose_planes(job, teacher, text[:training], budget)
     ends = pack_ends(job, teacher)
     calibrating = min(recipe.feedback_windows, training * 2 // 3 if recipe.fresh_lessons else training)

@@ -14,11 +14,15 @@ _PIECE_WEIGHTS = 1 << 20
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """`dtype` is that of dense products; products with trits use 8-bit integers if `int8`."""
+    """`dtype` is that of dense products; products with trits use 8-bit integers if `int8`.
+
+    A `frugal` distillation keeps the trits packed and computes activations again, for the same result.
+    """
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     int8: bool = False
+    frugal: bool = False
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return (left.to(self.dtype) @ right.to(self.dtype)).float()
@@ -79,12 +83,14 @@ class TritProduct(torch.autograd.Function):
     ) -> Tensor:
         before, after = log_a.exp(), log_b.exp()
         outputs, _ = arithmetic.between_scales(inputs, before, trits.T, after, (None, None))
-        context.parts = (after, trits, before, arithmetic)
-        context.save_for_backward(outputs if log_b.requires_grad else None, inputs if log_a.requires_grad else None)
+        context.parts = (after, before, arithmetic)
+        context.save_for_backward(
+            trits, outputs if log_b.requires_grad else None, inputs if log_a.requires_grad else None
+        )
         return outputs
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *parts, arithmetic = context.parts
-        of_inputs, (of_b, of_a) = arithmetic.between_scales(gradient, *parts, context.saved_tensors)
+        (after, before, arithmetic), (trits, *partners) = context.parts, context.saved_tensors
+        of_inputs, (of_b, of_a) = arithmetic.between_scales(gradient, after, trits, before, partners)
         return of_inputs, of_a, None, of_b, None

@@ -27,6 +27,13 @@ class RecipeName(Choice):
     PAPER = "paper"
 
 
+class Target(Choice):
+    """What is to run the model."""
+
+    ROLEQ = "roleq"
+    GGUF = "gguf"
+
+
 class Ranking(Choice):
     """What decides which units get further planes."""
 
@@ -47,18 +54,35 @@ class Recipe:
     ranking_windows: int = 128
     feedback_windows: int = 512
     damping: float = 0.01  # of the Hessian's mean diagonal
+    output_damping: float = 0.3  # the same for the Hessian of the outputs
+    ridge: float = 0.0  # the least damping of drift correction, in inputs per token
+    openings: int = 0  # short sequences beside the windows, for the sake of their first tokens
     steps: int = 400
     step_windows: int = 8
     rate: float = 3e-3
     full_rate_divergence: float = 0.0  # a student that starts nearer than this learns more slowly
     fresh_lessons: bool = False  # whether distillation keeps off the text that error feedback has seen
     drift_correction: bool = False
-    cross_scales: bool = False
+    two_sided: bool = False  # whether both axes have scales and error feedback
     axis: AxisRule = AxisRule.ROLE
+    target: Target = Target.ROLEQ
     skipped: frozenset[Stage] = frozenset()
 
+    @property
+    def feeds_back_on_both_sides(self) -> bool:
+        return self.two_sided and self.runs(Stage.FEEDBACK)
+
+    def for_workers(self, count: int) -> "Recipe":
+        """With enough text that no worker is idle. A step then learns from more, in the same time."""
+
+        def shared(windows: int) -> int:
+            return -(-windows // count) * count
+
+        amounts = ("ranking_windows", "feedback_windows", "step_windows")
+        return replace(self, **{name: shared(getattr(self, name)) for name in amounts})  # type: ignore[arg-type]
+
     def runs(self, stage: Stage) -> bool:
-        return stage not in self.skipped
+        return stage not in self.skipped and (stage, self.target) != (Stage.PLANES, Target.GGUF)
 
 
 _QUICK = Recipe(
@@ -77,15 +101,17 @@ _STANDARD = replace(
     _QUICK, text_windows=256, rotation_steps=80, ranking_windows=12, feedback_windows=96, steps=256, rate=7e-3
 )
 # Drift correction learns its text by heart, so it wants more of it, and distillation wants other text.
-_BEST = replace(_QUICK, drift_correction=True, cross_scales=True, fresh_lessons=True, damping=0.1, rate=5e-3)
+_BEST = replace(_QUICK, drift_correction=True, two_sided=True, fresh_lessons=True, damping=0.1, ridge=4.0, rate=5e-3)
 
 RECIPES = {
     (RecipeName.PAPER, Effort.QUICK): _QUICK,
     (RecipeName.PAPER, Effort.STANDARD): _STANDARD,
     (RecipeName.PAPER, Effort.THOROUGH): Recipe(),
-    (RecipeName.BEST, Effort.QUICK): replace(_BEST, text_windows=152, feedback_windows=96, steps=56),
+    (RecipeName.BEST, Effort.QUICK): replace(
+        _BEST, text_windows=96, ranking_windows=12, feedback_windows=64, openings=1024, steps=32
+    ),
     (RecipeName.BEST, Effort.STANDARD): replace(
-        _BEST, text_windows=560, rotation_steps=120, ranking_windows=16, feedback_windows=304, steps=256
+        _BEST, text_windows=480, rotation_steps=80, ranking_windows=24, feedback_windows=256, openings=2048, steps=224
     ),
     (RecipeName.BEST, Effort.THOROUGH): replace(
         _BEST,
@@ -94,6 +120,7 @@ RECIPES = {
         rotation_steps=400,
         ranking_windows=128,
         feedback_windows=512,
+        openings=4096,
         steps=400,
         step_windows=8,
     ),

@@ -104,8 +104,13 @@ def _rotate_values(job: Job, half: Half, tensors: Tensors) -> None:
     outputs = tensors[branch.writer.path].reshape(width, value_heads, -1, size).permute(1, 3, 2, 0)
     units = torch.cat([part / part.norm().clamp_min(1e-30) * part.numel() ** 0.5 for part in (values, outputs)], dim=2)
     turn = _learn_value_rotations(units, job.recipe.rotation_steps // 2, job.generator(half.module)).mT
+    written = turn @ outputs.flatten(2)
+    if branch.writer in job.plan.row_scales_only:  # V's row scales stand in for the column scales that it lacks
+        sizes = written.norm(dim=2, keepdim=True)
+        sizes = (sizes / sizes.mean()).nan_to_num(1.0).clamp_min(1e-2)
+        turn, written = turn * sizes, written / sizes
     tensors[reader][rows] = (turn @ values.flatten(2)).reshape(-1, width)
-    tensors[branch.writer.path] = (turn @ outputs.flatten(2)).view(outputs.shape).permute(3, 0, 2, 1).reshape(width, -1)
+    tensors[branch.writer.path] = written.view(outputs.shape).permute(3, 0, 2, 1).reshape(width, -1)
     if (bias := tensors.get(f"{reader}.bias")) is not None:
         bias[rows] = (turn @ bias[rows].reshape(value_heads, size, 1)).flatten()
 
@@ -160,10 +165,12 @@ def rotate(job: Job) -> Teacher:
         stream = (rotation, torch.linalg.inv(rotation.double()).float())  # as stored, it is not quite orthogonal
     small, advance = _read_small(job, lambda path: True), counter(job.progress, "rotating", len(halves) + 1)
     parts = {half.module: partial(_rotate_half, job, half, stream) for half in halves}
-    for name, compute in (parts | {"ends": partial(_rotate_ends, job, stream)}).items():
-        tensors = work.once(f"rotated.{name}", compute)
+    parts = {
+        f"rotated.{name}": compute for name, compute in (parts | {"ends": partial(_rotate_ends, job, stream)}).items()
+    }
+    work.share_out(parts, advance)
+    for tensors in map(work.load, parts):
         small |= {path: tensors[path].clone() for path in tensors.keys() & small.keys()}
-        advance(1)
     network.load_small(small, stream[0] if stream and job.plan.stores_rotation else None)
     for site, block in job.plan.hadamard.items():
         network.slots[site].hadamard = block

@@ -13,9 +13,12 @@ from roleq_cli.checkpoint.tensors import dense_type
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Ternary
 from roleq_cli.conversion.planes import plane_units
+from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.keys import keys_of
 from roleq_cli.ternary.matrix import TernaryMatrix
+
+_BAND_ROWS = 1024
 
 
 def round_as_stored(job: Job) -> None:
@@ -44,6 +47,9 @@ def save_model(job: Job, ends: dict[str, TernaryMatrix], folder: Path) -> Packed
             writer.append_matrix(job.plan.describe(place, matrix.layout), matrix)
         for path, tensor in original.small.items():
             writer.append(tensor.name, keys_of(network.small[path].detach().cpu().numpy(), dense_type(tensor.dtype)))
+        for name, values in zip(job.plan.float_ends, Teacher(job).ends(), strict=False):
+            for rows in values.split(_BAND_ROWS):
+                writer.append(name, keys_of(rows.float().numpy(), dense_type(original.source.tensors[name].dtype)))
         for tensor in original.buffers:
             writer.append(tensor.name, tensor.read())
         if job.plan.stores_rotation:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import roleq_cli
 from roleq_cli import Note, RoleqError, Step
-from roleq_cli.conversion import costs, recipes, work
+from roleq_cli.conversion import converting, costs, layers, recipes, work
 from roleq_cli.conversion.own_text import write_calibration
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.user_text import read_calibration
@@ -154,7 +154,7 @@ def test_a_run_killed_at_each_stage_resumes_to_the_same_bytes(model, monkeypatch
         "learning the rotation",
         "rotating",
         "writing calibration text",
-        "ranking units",
+        "measuring sensitivity",
         "quantizing blocks",
         "distilling",
     ]
@@ -259,6 +259,14 @@ def test_calibration_reads_alike_in_every_form():
 def test_bad_calibration_is_refused(roleq, model, name, data, cause):
     Path(name).write_bytes(data)
     roleq("convert", model, "--calibration", name).refused(name, cause)
+
+
+def test_with_little_memory_distillation_keeps_its_codes_packed_for_the_same_result(model, text, monkeypatch):
+    roomy, unpacked = convert(model, "roomy", calibration=text, recipe=BEST), []
+    monkeypatch.setattr(converting, "lacking_memory", lambda costs, device, short=iter([True]): next(short, None))
+    monkeypatch.setattr(layers, "unpack_trits", lambda *given: unpacked.append(1) or roleq_cli.unpack_trits(*given))
+    assert convert(model, calibration=text, recipe=BEST).held_out_kl == roomy.held_out_kl
+    assert unpacked and weights_of("out") == weights_of("roomy")
 
 
 def test_too_little_memory_or_disk_is_said_before_any_work(roleq, model, monkeypatch):

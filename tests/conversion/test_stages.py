@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import roleq_cli
+from roleq_cli.conversion import grid
 from roleq_cli.conversion.codes import Codes
 from roleq_cli.conversion.embeddings import load_packed_ends
 from roleq_cli.conversion.feedback import Curvature, round_matrix
@@ -13,15 +14,15 @@ from roleq_cli.conversion.hessians import Hessian
 from roleq_cli.conversion.layers import Ternary
 from roleq_cli.conversion.orthogonal import descend, random_orthogonal
 from roleq_cli.conversion.pipeline import run_stages
-from roleq_cli.conversion.planes import unit_scores
 from roleq_cli.conversion.products import Arithmetic
 from roleq_cli.conversion.recipes import Stage
 from roleq_cli.conversion.refit import refit_rows
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.saving import save_model
+from roleq_cli.conversion.sensitivity import measure_sensitivity, output_hessian
 from roleq_cli.ternary.definition import plain_fit
 from roleq_cli.ternary.roles import Axis
-from tests.conversions import BEST, EXACT, PAPER, float32_job, logits_of
+from tests.conversions import ALONE, BEST, EXACT, PAPER, float32_job, logits_of
 from tests.tiny_models import FAMILIES, relative_difference, save_tiny_model, some_tokens, stock_logits
 
 VARIANTS = [
@@ -93,7 +94,7 @@ def depths_of(weight, axis, planes=1):
 @pytest.mark.parametrize("axis", Axis)
 def test_error_feedback_gives_the_codes_of_the_plain_version(axis):
     weight, hessian = problem()
-    rounding = round_matrix(weight, Curvature.of(hessian.clone(), 0), axis, depths_of(weight, axis), False)
+    rounding = round_matrix(weight, Curvature.of(hessian.clone(), 0), axis, depths_of(weight, axis))
     assert (rounding.trits[0].numpy() == column_by_column(weight, hessian, axis)).all()
 
 
@@ -102,17 +103,56 @@ def test_error_feedback_gives_the_codes_of_the_plain_version(axis):
 def test_with_the_identity_error_feedback_is_the_data_free_fit(axis, planes):
     weight, _ = problem(200, 150)
     identity = Curvature.of(torch.eye(150, dtype=torch.float64), 0.01)
-    rounding = round_matrix(weight, identity, axis, depths_of(weight, axis, planes), False)
+    rounding = round_matrix(weight, identity, axis, depths_of(weight, axis, planes))
     expected = roleq_cli.fit(weight, "reader", axis=axis.value, planes=planes)
     for plane in range(planes):
         assert (rounding.trits[plane].numpy() == expected.codes(plane)).all()
         assert (rounding.scales[plane].numpy() == expected.scales(plane)).all()
 
 
+def dense_of(rounding, axis):
+    by_unit = rounding.trits if axis is Axis.ROW else rounding.trits.mT
+    units = (by_unit * rounding.scales[..., None]).sum(0) * rounding.cross
+    return units if axis is Axis.ROW else units.T
+
+
+@pytest.mark.parametrize("axis", Axis)
+@pytest.mark.parametrize("both_sides", [True, False])
+def test_feedback_on_both_sides_is_optimal_brain_quantization_of_the_whole_matrix(axis, both_sides, monkeypatch):
+    monkeypatch.setattr(grid, "TILE", 4)
+    (weight, of_inputs), (_, of_outputs) = problem(18, 11), problem(1, 18)
+    depths = torch.randint(1, 5, axis.units_and_length(weight.shape)[:1])
+    inputs, outputs = Curvature.of(of_inputs.float(), 0), Curvature.of(of_outputs.float(), 0) if both_sides else None
+    rounding = grid.round_to_grid(weight.float(), inputs, outputs, axis, depths, True)
+
+    steps = torch.outer(rounding.scales[depths - 1, torch.arange(len(depths))], rounding.cross)
+    highest = ((3**depths - 1) // 2)[:, None].expand(steps.shape)
+    steps, highest = ((part.T if axis is Axis.ROW else part).flatten() for part in (steps, highest))
+    whole = torch.kron(of_inputs.contiguous(), of_outputs.contiguous() if both_sides else torch.eye(18))
+    order = (inputs.order[:, None] * 18 + (outputs.order if both_sides else torch.arange(18))).flatten()
+    values = weight.T.flatten().clone()
+    for place, index in enumerate(order):
+        left, level = order[place:], (values[index] / steps[index]).round().clamp(-highest[index], highest[index])
+        inverse = torch.linalg.inv(whole[left[:, None], left])
+        values[left] -= (values[index] - level * steps[index]) * inverse[0] / inverse[0, 0]
+    torch.testing.assert_close(dense_of(rounding, axis).double(), values.view(11, 18).T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("planes", [1, 2, 3, 4])
+def test_the_even_grid_is_about_as_good_as_the_joint_fit_and_keeps_zeros(planes):
+    weight = torch.randn(60, 2000)
+    weight[3], weight[:, 5] = 0, 0
+    ours = dense_of(grid.round_to_grid(weight, None, None, Axis.ROW, torch.full((60,), planes), True), Axis.ROW)
+    joint = torch.from_numpy(roleq_cli.fit(weight, "reader", planes=planes).dense())
+    assert (ours - weight).square().sum() < 1.15 * (joint - weight).square().sum()
+    assert not ours[3].any() and not ours[:, 5].any()
+
+
 def test_refitted_scales_solve_the_weighted_least_squares():
     weight, hessian = problem(6, 40)
     depths = torch.tensor([1, 2, 3, 1, 2, 3])
-    rounding = round_matrix(weight, None, Axis.ROW, depths, True)
+    rounding = round_matrix(weight, None, Axis.ROW, depths)
+    rounding = replace(rounding, cross=torch.rand(40, dtype=torch.float64) + 0.5)
     scales, root = refit_rows(weight, hessian, rounding).scales, torch.linalg.cholesky(hessian)
     for row, depth in enumerate(depths):
         basis = (rounding.trits[:depth, row] * rounding.cross) @ root
@@ -125,7 +165,7 @@ def test_the_hessian_is_the_inputs_gram_matrix_but_no_token_dominates():
     for part in inputs.split(450):
         hessian.add(part)
     torch.testing.assert_close(hessian.matrix(), inputs.T @ inputs, atol=1e-3, rtol=1e-4)
-    assert not hessian.is_singular
+    assert not hessian.finish(ALONE).is_singular
     hessian.add(torch.cat((inputs, 1e4 * inputs[:1])))
     assert hessian.matrix().trace() < 2.2 * inputs.square().sum()
 
@@ -155,9 +195,11 @@ def test_a_ternary_layer_and_its_gradients_are_those_of_the_dense_matrix(axis, a
 def test_scores_are_the_fisher_weighted_errors_that_stock_transformers_gives(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    job, _ = float32_job(save_tiny_model(tmp_path / "m"), replace(PAPER, skipped=frozenset({Stage.ROTATION})))
+    job, _ = float32_job(
+        save_tiny_model(tmp_path / "m"), replace(BEST, ranking_windows=3, skipped=frozenset({Stage.ROTATION}))
+    )
     tokens, path, seen = some_tokens(1), "model.layers.0.mlp.down_proj", {}
-    ours = unit_scores(job, rotate(job), tokens)[path]
+    ours = measure_sensitivity(job, rotate(job), tokens)[path]
     model = AutoModelForCausalLM.from_pretrained("m")
     module = model.get_submodule(path)
     module.register_forward_hook(lambda _, inputs, outputs: seen.update(inputs=inputs[0][0], outputs=outputs))
@@ -166,3 +208,7 @@ def test_scores_are_the_fisher_weighted_errors_that_stock_transformers_gives(tmp
     errors = (module.weight - torch.tensor(trits.T * scales)) ** 2
     per_token = slopes[0, :, :, None] * seen["inputs"][:, None, :]
     assert relative_difference(ours, (per_token.square().sum(0) * errors).sum(0).detach()) < 0.01
+    weighted = (slopes[0] * seen["inputs"].norm(dim=1, keepdim=True)).detach()
+    weighted *= (8 * weighted.norm(dim=1).median() / weighted.norm(dim=1, keepdim=True)).clamp(max=1)
+    site = next(site for site in job.network.slots if site.path == path)
+    assert relative_difference(output_hessian(job, site), weighted.T @ weighted) < 0.01
