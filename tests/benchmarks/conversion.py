@@ -11,21 +11,40 @@ from pathlib import Path
 from tests.benchmarks.harness import RESULTS, ROLEQ, commit, measure, record, target
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# model, windows, recipe, effort, bits, and the limits on perplexity, minutes and GiB
+# model, windows, recipe, effort, bits (None for --target gguf), and the limits on perplexity, minutes and GiB
 RUNS = {
     "135m-original": (SMALL, 8, None, None, None, (13.76 * 1.005, None, None)),
     "135m-paper-quick": (SMALL, 8, "paper", "quick", 1.65, (120, 10, None)),
     "135m-paper-standard": (SMALL, 8, "paper", "standard", 1.65, (80, 60, None)),
     "135m-paper-standard-2.2": (SMALL, 8, "paper", "standard", 2.2, (None, 60, None)),
+    "135m-best-standard": (SMALL, 8, "best", "standard", 1.65, (65.7 / 2, 60, None)),
+    "135m-best-standard-2.2": (SMALL, 8, "best", "standard", 2.2, ((32.16 + 13.76) / 2, 60, None)),
+    "135m-instruct-c4": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, 10, None)),
+    "135m-instruct-gguf": (f"{SMALL}-Instruct", 8, "best", "quick", None, (None, 10, None)),
     "135m-instruct-original": (f"{SMALL}-Instruct", 8, None, None, None, (None, None, None)),
     "135m-instruct-own-text": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, None, None)),
     "1.7b-paper-quick": (LARGE, 4, "paper", "quick", 1.69, (100, 120, 10)),
+    "1.7b-best-quick": (LARGE, 4, "best", "quick", 1.69, (32, 120, 10)),
+    "1.7b-best-quick-2.4": (LARGE, 4, "best", "quick", 2.4, (14.6, 120, 10)),
+    "1.7b-best-quick-2.93": (LARGE, 4, "best", "quick", 2.93, (12.3, 120, 10)),
+    "1.7b-gguf": (LARGE, 4, "best", "quick", None, (65.2, 120, 10)),
 }
-QUESTIONS = ("What is the capital of France?", "Why is the sky blue?", "Name three fruits.")
+QUESTIONS = (
+    "What is the capital of France?",
+    "Why is the sky blue?",
+    "Name three fruits.",
+    "How do I boil an egg?",
+    "What is 12 plus 30?",
+    "Who wrote Romeo and Juliet?",
+    "Give me one tip for sleeping better.",
+    "Write a Python function that adds two numbers.",
+    "How many days are in a week?",
+    "What should I take with me on a rainy day?",
+)
 
 
 def answer(model, question):
-    reply = json.loads(measure(*ROLEQ, "generate", model, question, "--max-tokens", 300, "--json")[1])
+    reply = json.loads(measure(*ROLEQ, "generate", model, question, "--max-tokens", 500, "--json")[1])
     return {key: reply[key] for key in ("text", "stop_reason")}
 
 
@@ -40,6 +59,7 @@ def main():
     parser.add_argument("--models", type=Path, required=True)
     parser.add_argument("--tasks", type=int, metavar="N", help="add N questions of each task to a recorded run")
     parser.add_argument("--answers", action="store_true", help="add replies to a few questions to a recorded run")
+    parser.add_argument("--code", action="store_true", help="add the perplexity on Python's own argparse.py")
     options = parser.parse_args()
     for name in options.runs:
         model, windows, recipe, effort, bits, (perplexity, minutes, gib) = RUNS[name]
@@ -47,7 +67,7 @@ def main():
         earlier = json.loads(saved.read_text()) if saved.exists() else {}
         figures, at_commit = earlier.get("figures", {}), earlier.get("commit")
         if recipe and not output.exists():
-            settings = ["--recipe", recipe, "--effort", effort, "--bits", bits]
+            settings = ["--recipe", recipe, "--effort", effort, *(("--bits", bits) if bits else ("--target", "gguf"))]
             settings += [] if name.endswith("own-text") else ["--calibration", options.data / "c4-sample.txt"]
             at_commit, (used, printed) = (
                 commit(),
@@ -61,6 +81,8 @@ def main():
         if options.tasks:
             figures["questions"] = options.tasks
             figures["tasks"] = scores(output, "--tasks", options.data / "tasks", "--limit", options.tasks)["tasks"]
+        elif options.code:
+            figures["code_perplexity"] = scores(output, "--text", argparse.__file__, "--windows", 2)["perplexity"]
         elif options.answers:
             figures["answers"] = {question: answer(output, question) for question in QUESTIONS}
         else:
