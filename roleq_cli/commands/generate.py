@@ -11,6 +11,7 @@ from roleq_cli.commands.options import Json, Seed, Threads
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import tell, write
 from roleq_cli.errors import RoleqError
+from roleq_cli.runtime.defaults import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 
 if TYPE_CHECKING:
     from roleq_cli.runtime.generating import Generation
@@ -58,8 +59,10 @@ def generate(
     prompt: Annotated[
         str | None, Argument(metavar="[PROMPT]", help="The text.", show_default="standard input, or a conversation")
     ] = None,
-    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a reply.")] = 512,
-    temperature: Annotated[float, Option(min=0, metavar="T", help="0 always takes the likeliest token.")] = 0.7,
+    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a reply.")] = DEFAULT_MAX_TOKENS,
+    temperature: Annotated[
+        float, Option(min=0, metavar="T", help="0 always takes the likeliest token.")
+    ] = DEFAULT_TEMPERATURE,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the stop tokens.")] = False,
     seed: Seed = 42,
     threads: Threads = None,

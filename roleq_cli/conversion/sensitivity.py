@@ -91,7 +91,8 @@ def _backward(job: Job, teacher: Teacher, half: Half, gradients: list[Tensor]) -
 
 
 def _measure(job: Job, teacher: Teacher, text: Tensor) -> Tensors:
-    network, halves, scores = job.network, job.original.anatomy.halves, {}
+    network, halves = job.network, job.original.anatomy.halves
+    scores: Tensors = {}
     advance = counter(job.progress, "measuring sensitivity", 4 * len(halves))
     streams = [network.enter(window[None]) for window in text]
     for half in halves:

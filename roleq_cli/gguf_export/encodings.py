@@ -30,7 +30,7 @@ def _tq1_payload(digits: np.ndarray) -> np.ndarray:
 
 
 def encode_ternary(trits: np.ndarray, scales: np.ndarray, kind: GGMLQuantizationType) -> np.ndarray:
-    """For int8 trits with a float16 scale for each row. The gguf library would go through floats, at 20 times the cost."""
+    """For int8 trits with a float16 scale for each row. The gguf library takes only floats, which is slow."""
     digits = (trits + 1).view(np.uint8).reshape(-1, BLOCK)
     payload = _tq1_payload(digits) if kind is GGMLQuantizationType.TQ1_0 else _tq2_payload(digits)
     each_block = scales.repeat(trits.shape[1] // BLOCK)[:, None].view(np.uint8)

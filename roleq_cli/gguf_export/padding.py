@@ -27,7 +27,7 @@ class Span:
         if np.array_equal(self.places, np.arange(self.length)):
             return values
         padded = np.zeros((*values.shape[:axis], self.length, *values.shape[axis + 1 :]), values.dtype)
-        padded[(*(slice(None),) * axis, self.places)] = values
+        padded.swapaxes(0, axis)[self.places] = values.swapaxes(0, axis)
         return padded
 
     def paired(self, head_size: int) -> "Span":

@@ -19,7 +19,7 @@ _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]
 _TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 
 # llama.cpp's name for a sequence of splits, and for whether a word that is a token skips the merges.
-BYTE_LEVEL_RULES = {
+BYTE_LEVEL_RULES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGITS, _GPT2), False): "smollm",
     ((_LLAMA3,), True): "llama-bpe",

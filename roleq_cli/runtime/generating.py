@@ -13,12 +13,12 @@ from roleq_cli.checkpoint.sources import Source, open_source
 from roleq_cli.errors import RoleqError, os_errors
 from roleq_cli.progress import Note, Progress, silent
 from roleq_cli.runtime.decoder import lean_decoder
+from roleq_cli.runtime.defaults import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 from roleq_cli.runtime.engine import Engine
-from roleq_cli.runtime.sampling import DEFAULT_TEMPERATURE, sample
+from roleq_cli.runtime.sampling import sample
 from roleq_cli.runtime.vocabulary import Message, Vocabulary
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
 
-DEFAULT_MAX_TOKENS = 512
 MAX_PROMPT_CHARACTERS = 10_000_000
 
 

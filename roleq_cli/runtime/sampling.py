@@ -4,7 +4,6 @@ import numpy as np
 
 from roleq_cli.errors import RoleqError
 
-DEFAULT_TEMPERATURE = 0.7
 TOP_TOKENS = 40
 TOP_CHANCE = 0.95
 

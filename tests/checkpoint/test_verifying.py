@@ -136,6 +136,12 @@ def test_the_fixture_of_version_1_still_opens_whole():
     assert back["counts"].tolist() == [1, 2, 3]
 
 
+def test_the_fixture_with_joint_planes_is_what_a_reader_from_the_docs_finds():
+    fixture = FIXTURES / "quantized-v1-planes.roleq.safetensors"
+    back = load_file(roleq_cli.unpack(fixture, "back.safetensors", dtype="float64").output)
+    assert roleq_cli.verify(fixture).ok and back["a:b"].tolist() == read_matrices(fixture)["a:b", None].tolist()
+
+
 def test_joint_planes_of_another_source_are_a_fault(roleq, source):
     output = roleq_cli.quantize(source, role="reader", planes=2).output
     save_file(load_file(source) | {"up": torch.randn(12, 7)}, "other.safetensors")

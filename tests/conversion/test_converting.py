@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import roleq_cli
 from roleq_cli import Note, RoleqError, Step
+from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.conversion import converting, costs, layers, recipes, work
 from roleq_cli.conversion.own_text import write_calibration
 from roleq_cli.conversion.rotation import rotate
@@ -118,11 +119,9 @@ def test_each_stage_can_be_skipped_and_feedback_and_distillation_help(model, tex
 
 
 def test_drift_correction_brings_the_student_nearer(model, text):
-    plain, corrected = (
-        convert(model, calibration=text, force=True, recipe=replace(PAPER, drift_correction=on), skip="distillation")
-        for on in (False, True)
-    )
-    assert corrected.held_out_kl < 0.95 * plain.held_out_kl
+    recipes = (replace(BEST, held_out_windows=16, drift_correction=on) for on in (False, True))
+    plain, corrected = (convert(model, calibration=text, force=True, recipe=r, skip="distillation") for r in recipes)
+    assert corrected.held_out_kl < 0.9 * plain.held_out_kl
 
 
 @pytest.mark.parametrize("axis", ["row", "column"])
@@ -263,7 +262,8 @@ def test_bad_calibration_is_refused(roleq, model, name, data, cause):
 
 def test_with_little_memory_distillation_keeps_its_codes_packed_for_the_same_result(model, text, monkeypatch):
     roomy, unpacked = convert(model, "roomy", calibration=text, recipe=BEST), []
-    monkeypatch.setattr(converting, "lacking_memory", lambda costs, device, short=iter([True]): next(short, None))
+    short_at_first = iter(["too little"])
+    monkeypatch.setattr(converting, "lacking_memory", lambda costs, device: next(short_at_first, None))
     monkeypatch.setattr(layers, "unpack_trits", lambda *given: unpacked.append(1) or roleq_cli.unpack_trits(*given))
     assert convert(model, calibration=text, recipe=BEST).held_out_kl == roomy.held_out_kl
     assert unpacked and weights_of("out") == weights_of("roomy")
@@ -299,7 +299,21 @@ def test_what_the_table_does_not_cover_is_refused_by_name(roleq, model, config, 
     assert [path.name for path in Path().iterdir()] == ["m"]
 
 
-def test_the_converted_fixture_of_version_1_still_gives_its_logits():
-    unpacked = roleq_cli.unpack(FIXTURES / "converted-v1", "back", dtype="float32").output
-    expected = load_file(FIXTURES / "converted-v1-logits.safetensors")
+@pytest.mark.parametrize("name", ["converted-v1", "converted-v1-transposed", "converted-v1-float-ends"])
+def test_the_converted_fixtures_of_version_1_still_give_their_logits(name):
+    unpacked = roleq_cli.unpack(FIXTURES / name, "back", dtype="float32").output
+    expected = load_file(FIXTURES / f"{name}-logits.safetensors")
     torch.testing.assert_close(stock_logits(unpacked, expected["tokens"]), expected["logits"], atol=1e-3, rtol=1e-3)
+
+
+def test_the_fixtures_use_every_feature_of_the_format():
+    paths = [*FIXTURES.glob("quantized*"), *FIXTURES.glob("*/model.safetensors")]
+    files = [open_source(path).packed.contents for path in paths]
+    matrices = [matrix for contents in files for matrix in contents.matrices]
+    layouts = [matrix.layout for matrix in matrices]
+    assert {len(layout.plane_units) for layout in layouts} == {1, 2, 3, 4}
+    assert {layout.axis for layout in layouts if len(set(layout.plane_units)) > 1} == {"row", "column"}
+    assert {matrix.fit for matrix in matrices} == {"exact", "joint", "calibrated"}
+    assert all(any(getattr(layout, key) for layout in layouts) for key in ("cross_scales", "hadamard", "transposed"))
+    assert all(any(getattr(contents, key) for contents in files) for key in ("ties", "rotation", "source_metadata"))
+    assert any(matrix.member for matrix in matrices) and any(contents.separator != ":" for contents in files)
