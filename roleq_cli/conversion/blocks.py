@@ -24,7 +24,6 @@ from roleq_cli.progress import Step
 from roleq_cli.ternary.workers import runs
 
 BATCH_WINDOWS = 4
-_OPENING_TOKENS = 4
 # Norms make only a token's relative error matter, and the first token's stream can be a hundred times the others'.
 _LARGEST_STREAM = 16.0
 _LARGEST_DRIFT = 4.0
@@ -123,20 +122,6 @@ def load_codes(job: Job, half: Half) -> None:
         job.network.slots[site].layer = Ternary(codes, job.network.arithmetic)
 
 
-def _openings(job: Job, text: Tensor) -> list[Tensor]:
-    """Batches of very short sequences that begin with different tokens.
-
-    Every token attends to the first, whose huge activations hang on few weights. Fitted to only as many first
-    tokens as there are windows, a model collapses on texts that begin with another.
-    """
-    if not job.recipe.openings or len(text[:, 0].unique()) == 1 or text.shape[1] < _OPENING_TOKENS:
-        return []
-    pieces, generator = text.unfold(1, _OPENING_TOKENS, 1).flatten(0, 1), job.generator("openings")
-    rarities = pieces[:, 0].bincount()[pieces[:, 0]] ** -0.75
-    count = min(job.recipe.openings, len(pieces) // (4 * _OPENING_TOKENS) + 1)
-    return list(pieces[rarities.multinomial(count, generator=generator)].split(text.shape[1]))
-
-
 def _walk(
     job: Job, teacher: Teacher, batches: dict[str, Tensor], calibrating: int, depths: dict[Site, Tensor]
 ) -> Tensors:
@@ -175,13 +160,12 @@ def _walk(
 
 
 def quantize_blocks(
-    job: Job, teacher: Teacher, text: Tensor, calibrating: int, depths: dict[Site, Tensor]
+    job: Job, teacher: Teacher, text: Tensor, calibrating: int, openings: list[Tensor], depths: dict[Site, Tensor]
 ) -> list[Tensor]:
-    """Fill every slot with a ternary layer, fitted on the first `calibrating` windows of the text.
+    """Fill every slot with a ternary layer, fitted on the openings and the first `calibrating` windows of the text.
 
     Gives the teacher's final states for each window.
     """
-    openings = _openings(job, text[:calibrating])
     first, rest = ([part[run] for run in runs(len(part), BATCH_WINDOWS)] for part in text.tensor_split([calibrating]))
     batches, work = {str(index): batch for index, batch in enumerate((*openings, *first, *rest))}, job.work
     if not work.has("teacher"):

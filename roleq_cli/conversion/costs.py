@@ -12,6 +12,7 @@ import torch
 from roleq_cli.conversion.blocks import BATCH_WINDOWS
 from roleq_cli.conversion.budget import Budget, block_bits
 from roleq_cli.conversion.network import Network
+from roleq_cli.conversion.openings import OPENING_TOKENS
 from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.own_text import CACHE_BYTES, cache_bytes_per_token
 from roleq_cli.conversion.products import Arithmetic
@@ -69,7 +70,8 @@ class _Counts:
             used_weights=sum(math.prod(site.shape) for site in used),
             activations=sum(sum(site.shape) for site in used),
             tokens=(recipe.text_windows + recipe.held_out_windows) * recipe.window,
-            feedback_tokens=min(recipe.feedback_windows, recipe.text_windows) * recipe.window + 4 * recipe.openings,
+            feedback_tokens=min(recipe.feedback_windows, recipe.text_windows) * recipe.window
+            + OPENING_TOKENS * recipe.openings,
             written_cache_bytes=writes_text * cache_bytes_per_token(anatomy.halves) * recipe.window,
         )
 

@@ -94,7 +94,7 @@ class OutputPlan:
         """Whether errors are fed back along its outputs too, which takes enough gradients to know their Hessian."""
         recipe = self.recipe
         most = min(recipe.ranking_windows * recipe.window // 2, _MOST_SHAPED_OUTPUTS)
-        return recipe.feeds_back_on_both_sides and site.shape[0] <= most
+        return recipe.feeds_back_on_both_sides and site.shape[0] <= most and ".experts." not in site.path
 
     @property
     def shapes_head(self) -> bool:

@@ -27,7 +27,7 @@ def cache_bytes_per_token(halves: list[Half]) -> int:
     return 4 * sum(sum(site.shape[0] for site in b.readers) - b.writer.shape[1] for b in branches)
 
 
-def _chat_opening(tokenizer: Any, label: str) -> list[int]:
+def chat_opening(tokenizer: Any, label: str) -> list[int]:
     """The tokens up to where a user's first message begins."""
     if tokenizer is None or not tokenizer.chat_template:
         return []
@@ -58,7 +58,7 @@ def write_calibration(job: Job, teacher: Teacher, tokenizer: Any) -> Tensor:
     starts = torch.randint(
         min(len(tokenizer or range(vocabulary)), vocabulary), (total,), generator=job.generator("starts")
     )
-    plain, chat = opening_tokens(tokenizer) if tokenizer else [], _chat_opening(tokenizer, job.original.source.label)
+    plain, chat = opening_tokens(tokenizer) if tokenizer else [], chat_opening(tokenizer, job.original.source.label)
     chat = chat if len(chat) <= recipe.window // 2 else []
     openings = [chat if chat and row % 2 else [*plain, start] for row, start in enumerate(starts.tolist())]
     most = min(max(CACHE_BYTES // (cache_bytes_per_token(anatomy.halves) * recipe.window), 4), _MOST_ROWS)

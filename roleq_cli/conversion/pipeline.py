@@ -12,6 +12,7 @@ from roleq_cli.conversion.distillation import Lessons, distill, mean_divergence
 from roleq_cli.conversion.embeddings import pack_ends
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Dense
+from roleq_cli.conversion.openings import opening_batches
 from roleq_cli.conversion.own_text import write_calibration
 from roleq_cli.conversion.planes import choose_planes
 from roleq_cli.conversion.recipes import Stage
@@ -42,7 +43,8 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
     depths = choose_planes(job, teacher, text[:training], budget)
     ends = pack_ends(job, teacher)
     calibrating = min(recipe.feedback_windows, training * 2 // 3 if recipe.fresh_lessons else training)
-    states = quantize_blocks(job, teacher, text, calibrating, depths)
+    openings = opening_batches(job, text[:calibrating], tokenizer)
+    states = quantize_blocks(job, teacher, text, calibrating, openings, depths)
     lessons = Lessons(text, states, Dense(teacher.ends()[1].to(job.network.arithmetic.dtype), job.network.arithmetic))
     if recipe.runs(Stage.DISTILLATION):
         distill(job, lessons[calibrating if recipe.fresh_lessons else 0 : training])

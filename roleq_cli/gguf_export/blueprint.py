@@ -88,7 +88,7 @@ def _has_rope(family: GgufFamily, rope: RopeConfig, settings: Settings, config: 
 
 def blueprint_of(source: Checkpoint, anatomy: Anatomy) -> Blueprint:
     """For a packed model, or for one that is yet to be converted."""
-    family, config, vocabulary = anatomy.architecture.gguf, source.config or {}, anatomy.shapes[anatomy.embedding][0]
+    family, config = anatomy.architecture.gguf, source.config or {}
     with about(f"{source.label}:"):
         if family is None:
             covered = ", ".join(name for name, architecture in ARCHITECTURES.items() if architecture.gguf)
@@ -107,7 +107,7 @@ def blueprint_of(source: Checkpoint, anatomy: Anatomy) -> Blueprint:
                 raise RoleqError(f"llama.cpp's {family.name} has no place for {bias!r}.")
     tokenizer = Vocabulary(source)
     with about(f"{source.label}:"):
-        tokens = Tokens.of(tokenizer, vocabulary)
+        tokens = Tokens.of(tokenizer, anatomy.shapes[anatomy.embedding][0])
     padding = least_padding(anatomy, settings, family.square_attention)
     context = min(config["max_position_embeddings"], *settings.windows)
     return Blueprint(anatomy, family, settings, rope, padding, tokens, context)

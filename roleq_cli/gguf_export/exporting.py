@@ -64,9 +64,7 @@ def write_gguf(
 ) -> Export:
     """Write to `path` what will be moved to `output`."""
     model = PackedModel(source)
-    with about(f"{source.label}:"):
-        anatomy = model.anatomy
-    entries = Entries(model, blueprint_of(source, anatomy), GGMLQuantizationType[kind.name])
+    entries = Entries(model, blueprint_of(source, model.anatomy), GGMLQuantizationType[kind.name])
     with Workers(threads) as workers, announcing_compilation(progress):
         check_data(source.packed, workers)
         with about(f"{source.label}:"):

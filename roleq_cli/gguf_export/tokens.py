@@ -105,14 +105,15 @@ class Tokens:
             ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(ranks.get(text, len(self.merges))) for text in texts])
 
-    def _write_special(self, writer: GGUFWriter) -> None:
+    def _write_special(self, writer: GGUFWriter, rows: int) -> None:
         vocabulary, tokenizer = self.vocabulary, self.vocabulary.tokenizer
         named = {key: tokenizer.token_to_id(text) for key, text in vocabulary.special.items()}
         sample = tokenizer.encode("a")
         opens, closes = (bool(sample.special_tokens_mask[end]) for end in (0, -1))
         writer.add_add_bos_token(opens)
         writer.add_add_eos_token(closes)
-        stops = sorted(vocabulary.stops, key=lambda token: (token != named.get("eos_token"), token))
+        stops = [token for token in vocabulary.stops if type(token) is int and 0 <= token < rows]
+        stops.sort(key=lambda token: (token != named.get("eos_token"), token))
         ids = dict(
             zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False)
         )
@@ -127,6 +128,6 @@ class Tokens:
         writer.add_tokenizer_pre(self.rules or "default")
         writer.add_add_space_prefix(self.space_prefix)
         self._write_list(writer, rows)
-        self._write_special(writer)
+        self._write_special(writer, rows)
         if self.vocabulary.template:
             writer.add_chat_template(self.vocabulary.template)

@@ -15,6 +15,7 @@ import roleq_cli
 from roleq_cli import Note, RoleqError, Step
 from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.conversion import converting, costs, layers, recipes, work
+from roleq_cli.conversion.openings import opening_batches
 from roleq_cli.conversion.own_text import write_calibration
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.user_text import read_calibration
@@ -226,6 +227,15 @@ def test_own_text_is_half_chat_and_follows_the_models_chances(tmp_path, family):
 
 def read(name):
     return read_calibration(Path(name), byte_tokenizer(), VOCABULARY, replace(PAPER, window=32), 42, silent)
+
+
+def test_openings_begin_with_many_tokens_and_as_a_chat_does_unless_all_texts_begin_alike(model):
+    job, tokenizer, text = float32_job(model, replace(BEST, openings=99))[0], byte_tokenizer(), some_tokens(60) % 100
+    openings = torch.cat(opening_batches(job, text, tokenizer))
+    assert openings.shape == (99, 4) and len(openings[:, 0].unique()) > 50
+    assert tokenizer("<s>use").input_ids in openings.tolist() and any(100 <= first < 256 for first in openings[:, 0])
+    text[:, 0] = tokenizer.bos_token_id
+    assert opening_batches(job, text, tokenizer) == []
 
 
 def test_calibration_reads_alike_in_every_form():
