@@ -110,8 +110,10 @@ class _Walk:
             batch[:] = network.added(half, batch.to(device), slot.product(inputs.to(device).float()))
 
     def error(self) -> float:
-        """The mean over tokens of the student's relative squared error."""
-        errors = [((ours - theirs).square().sum(2) / theirs.square().sum(2)).nanmean() for ours, theirs in self.pairs()]
+        """The student's relative squared error at a typical token. One false huge activation would swamp a mean."""
+        errors = [
+            ((ours - theirs).square().sum(2) / theirs.square().sum(2)).nanmedian() for ours, theirs in self.pairs()
+        ]
         return self.job.team.total(float(sum(errors))) / self.job.team.total(len(errors))
 
 

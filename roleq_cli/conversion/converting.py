@@ -12,17 +12,18 @@ from xxhash import xxh3_64
 
 from roleq_cli import __version__
 from roleq_cli.checkpoint.accounting import Account, is_gguf, planned_account
-from roleq_cli.checkpoint.destinations import check_output, check_room, note_if_taken, output_path
+from roleq_cli.checkpoint.destinations import check_output, note_if_taken, output_path
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
-from roleq_cli.checkpoint.staging import Staging, staged, state_folder, work_bytes
+from roleq_cli.checkpoint.staging import Staging, staged, state_folder
 from roleq_cli.conversion.budget import Budget
 from roleq_cli.conversion.card import write_card
-from roleq_cli.conversion.costs import Costs, estimate, lacking_memory
+from roleq_cli.conversion.costs import Costs, estimate
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.original import examine
 from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.pipeline import Student, run_stages
+from roleq_cli.conversion.preflight import announce, lacking_memory, missing_bytes
 from roleq_cli.conversion.products import Arithmetic, fastest_arithmetic
 from roleq_cli.conversion.recipes import RECIPES, Effort, Recipe, RecipeName, Stage, Target
 from roleq_cli.conversion.saving import save_model
@@ -82,30 +83,11 @@ def _identity(plan: OutputPlan, choices: tuple, text: Tensor | None) -> str:
     return digest.hexdigest()
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} hours" if seconds >= 5400 else f"{max(round(seconds / 60), 1)} min"
-
-
 def _settings(recipe: Recipe, axis: AxisRule, skip: Iterable[Stage | str], target: Target) -> Recipe:
     if target is Target.GGUF and axis is AxisRule.COLUMN:
         raise RoleqError("--axis column cannot go with --target gguf, since llama.cpp has no column scales.")
     skipped = frozenset(map(Stage.parse, [skip] if isinstance(skip, str) else skip))
     return replace(recipe, axis=axis, target=target, skipped=recipe.skipped | skipped)
-
-
-def _announce(plan: OutputPlan, costs: Costs, output: Path, arithmetic: Arithmetic, progress: Progress) -> None:
-    """State the costs, and refuse a job that the machine has no room for."""
-    source = plan.original.source
-    needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {max(costs.disk_bytes / 1e9, 0.1):.1f} GB of disk"
-    progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {arithmetic.device}."))
-    if lack := lacking_memory(costs, arithmetic.device):
-        raise RoleqError(f"{source.label}: {lack}.")
-    check_room(output, costs.disk_bytes - work_bytes(output))
-    check_room(source.path / "weights", _missing_bytes(source))
-
-
-def _missing_bytes(source: Checkpoint) -> int:
-    return sum(file.size for file in source.files if not file.path.exists())
 
 
 def _deliver(job: Job, student: Student, stage: Staging, output: Path, title: str, text_file: Path | None) -> Account:
@@ -176,12 +158,12 @@ def convert(
             costs = estimate(plan, budget, network, text is None, team.size)
         if is_file:
             costs = replace(costs, file_bytes=_blueprint(plan).file_bytes(TernaryType.TQ2_0))
-        _announce(plan, costs, output, arithmetic, progress)
+        announce(source, costs, output, team.device, progress)
         if dry_run:
             return Conversion(source.label, source.size, output, costs) if team.leads else None
 
         stage = stack.enter_context(staged(output, inputs, folder=not is_file, force=force)) if team.leads else None
-        if _missing_bytes(source):
+        if missing_bytes(source):
             plan, network = plan_conversion(open_source(model), plan.recipe, budget, arithmetic, progress)
         plan.original.check_values()
         work = Work(state_folder(output), _identity(plan, (budget, seed, team.size), text), team, progress)

@@ -4,9 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from roleq_cli.conversion.blocks import BATCH_WINDOWS
@@ -21,7 +19,6 @@ from roleq_cli.conversion.rotation import POOL_WEIGHTS, STEP_UNITS
 
 _LIBRARY_BYTES = 900e6
 _PASS_OPERATIONS = 400  # the elementwise work on one activation takes as long as so many float32 operations
-_GROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -163,18 +160,3 @@ def estimate(plan: OutputPlan, budget: Budget, network: Network, writes_text: bo
     file_bytes = plan.planned_header(one_plane).file_bytes + int(further_bits * counts.weights / 8)
     memory, seconds = _memory_bytes(plan, counts, arithmetic, workers), _seconds(plan, counts, arithmetic, workers)
     return Costs(*memory, _disk_bytes(plan, counts, file_bytes), seconds, file_bytes, bits)
-
-
-def available_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    limit = _GROUP_LIMIT.read_text().strip() if _GROUP_LIMIT.exists() else ""  # a container's own
-    return min(free, int(limit)) if limit.isdigit() else free
-
-
-def lacking_memory(costs: Costs, device: torch.device) -> str | None:
-    for place, needed in ((device, costs.memory_bytes), (torch.device("cpu"), costs.host_bytes)):
-        if (free := available_memory(place)) < needed:
-            return f"needs about {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB free"
-    return None

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import roleq_cli
 from roleq_cli import Note, RoleqError, Step
 from roleq_cli.checkpoint.sources import open_source
-from roleq_cli.conversion import converting, costs, layers, recipes, work
+from roleq_cli.conversion import converting, layers, preflight, recipes, work
 from roleq_cli.conversion.openings import opening_batches
 from roleq_cli.conversion.own_text import write_calibration
 from roleq_cli.conversion.rotation import rotate
@@ -281,7 +281,7 @@ def test_with_little_memory_distillation_keeps_its_codes_packed_for_the_same_res
 
 def test_too_little_memory_or_disk_is_said_before_any_work(roleq, model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(costs, "available_memory", lambda device: 10**8)
+        patch.setattr(preflight, "available_memory", lambda device: 10**8)
         roleq("convert", model).refused("GB of memory", "0.1 GB free")
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
