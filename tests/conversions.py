@@ -11,14 +11,21 @@ from roleq_cli.conversion.budget import Budget
 from roleq_cli.conversion.converting import plan_conversion
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.products import Arithmetic
-from roleq_cli.conversion.recipes import Recipe
+from roleq_cli.conversion.recipes import Ranking, Recipe
 from roleq_cli.conversion.team import Team
 from roleq_cli.conversion.work import Work
 from roleq_cli.progress import silent
 
 PAPER = Recipe(text_windows=16, held_out_windows=4, rotation_steps=4, ranking_windows=2, steps=3, step_windows=2)
 BEST = replace(
-    PAPER, drift_correction=True, two_sided=True, openings=16, ridge=4.0, fresh_lessons=True, full_rate_divergence=4.0
+    PAPER,
+    drift_correction=True,
+    two_sided=True,
+    openings=16,
+    ridge=4.0,
+    ranking=Ranking.AFTER_FEEDBACK,
+    fresh_lessons=True,
+    full_rate_divergence=4.0,
 )
 EXACT = Arithmetic(torch.device("cpu"))
 ALONE = Team(EXACT.device)

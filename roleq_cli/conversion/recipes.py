@@ -38,6 +38,7 @@ class Ranking(Choice):
     """What decides which units get further planes."""
 
     FISHER = "fisher"
+    AFTER_FEEDBACK = "after feedback"  # Fisher's, times the share of the loss that error feedback will leave
     HESSIAN = "hessian"
     RANDOM = "random"
 
@@ -101,7 +102,16 @@ _STANDARD = replace(
     _QUICK, text_windows=256, rotation_steps=80, ranking_windows=12, feedback_windows=96, steps=256, rate=7e-3
 )
 # Drift correction learns its text by heart, so it wants more of it, and distillation wants other text.
-_BEST = replace(_QUICK, drift_correction=True, two_sided=True, fresh_lessons=True, damping=0.1, ridge=4.0, rate=5e-3)
+_BEST = replace(
+    _QUICK,
+    drift_correction=True,
+    two_sided=True,
+    fresh_lessons=True,
+    damping=0.1,
+    ridge=4.0,
+    ranking=Ranking.AFTER_FEEDBACK,
+    rate=5e-3,
+)
 
 RECIPES = {
     (RecipeName.PAPER, Effort.QUICK): _QUICK,

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from roleq_cli.checkpoint.anatomy import Half, Site
+from roleq_cli.conversion.feedback import Curvature
 from roleq_cli.conversion.hessians import Hessian
 from roleq_cli.conversion.job import Job
-from roleq_cli.conversion.recipes import Ranking
+from roleq_cli.conversion.recipes import Ranking, Stage
 from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.progress import counter
@@ -21,6 +22,7 @@ from roleq_cli.ternary.fitting import fit
 from roleq_cli.ternary.roles import Axis
 
 LOGIT_ROWS = 128  # tokens whose logits are held at once
+_TOKENS_PER_INPUT = 3  # with fewer, inputs seem more alike than they are, so only a sample of them is looked at
 
 
 def backward_through_head(states: Tensor, gradient_of: Callable[[Tensor, slice], Tensor]) -> None:
@@ -29,22 +31,41 @@ def backward_through_head(states: Tensor, gradient_of: Callable[[Tensor, slice],
     states.backward(torch.cat([gradient_of(states[run].detach().requires_grad_(), run) for run in rows]))
 
 
+def _share_left(hessian: Hessian | None, damping: float) -> float:
+    """About how much of the loss error feedback along this side leaves: the mean pivot over the mean diagonal."""
+    if hessian is None or not (curvature := Curvature.of(hessian.matrix(), damping)):
+        return 1.0
+    return float(curvature.factor.diagonal().square().mean() / curvature.hessian.diagonal().mean())
+
+
 class _Statistics:
-    """One matrix's diagonal Fisher information F, and the Hessian of its outputs if the recipe uses it."""
+    """One matrix's diagonal Fisher information F, and those of its Hessians that the recipe uses."""
 
     def __init__(self, job: Job, site: Site) -> None:
         self._job, self._site, arithmetic = job, site, job.network.arithmetic
         self.information = torch.zeros(site.shape, device=arithmetic.device)
         self.outputs = Hessian(site.shape[0], arithmetic) if job.plan.shapes_outputs(site) else None
+        self.inputs, recipe = None, job.recipe
+        if recipe.ranking is Ranking.AFTER_FEEDBACK and recipe.runs(Stage.FEEDBACK) and recipe.runs(Stage.PLANES):
+            self._stride = -(-site.shape[1] * _TOKENS_PER_INPUT // (recipe.ranking_windows * recipe.window))
+            self.inputs = Hessian(len(range(0, site.shape[1], self._stride)), arithmetic)
 
     def watch(self, layer: nn.Module, arguments: tuple[Tensor], outputs: Tensor) -> None:
         outputs.register_hook(partial(self._add, arguments[0].detach()))
 
     def _add(self, inputs: Tensor, gradient: Tensor) -> None:
-        squares = gradient.square() if self._job.recipe.ranking is Ranking.FISHER else torch.ones_like(gradient)
+        squares = torch.ones_like(gradient) if self._job.recipe.ranking is Ranking.HESSIAN else gradient.square()
         self.information += self._job.network.arithmetic.product(squares.T, inputs.square())
         if self.outputs:
             self.outputs.add(gradient * inputs.norm(dim=1, keepdim=True))
+        if self.inputs:
+            self.inputs.add(inputs[:, :: self._stride])
+
+    def finish(self) -> None:
+        """Sum over the workers."""
+        self.information = self._job.team.sum(self.information)
+        for hessian in filter(None, (self.inputs, self.outputs)):
+            hessian.finish(self._job.team)
 
     def scores(self, weight: Tensor) -> Tensor:
         """Σ F_i δ_i² for each unit, with δ the error of its data-free fit."""
@@ -52,6 +73,9 @@ class _Statistics:
         role = "reader" if axis is Axis.ROW else "writer"
         fitted = torch.from_numpy(fit(weight, role, scale_dtype="bfloat16", threads=threads).dense())
         errors = fitted.to(self.information.device).sub_(weight.to(self.information.device)).square_()
+        if self.inputs:
+            recipe = self._job.recipe
+            errors *= _share_left(self.inputs, recipe.damping) * _share_left(self.outputs, recipe.output_damping)
         return errors.mul_(self.information).sum(1 if axis is Axis.ROW else 0).cpu()
 
 
@@ -84,9 +108,9 @@ def _backward(job: Job, teacher: Teacher, half: Half, gradients: list[Tensor]) -
             stream = streams[str(index)].to(device, torch.float32, copy=True).requires_grad_()
             gradient[:] = torch.autograd.grad(network.advance(half, stream)[0], stream, gradient.to(device))[0][0]
     for site, own in statistics.items():
-        own.information = job.team.sum(own.information)
+        own.finish()
         if own.outputs:
-            job.work.save_common(f"outputs.{site.path}", {"hessian": own.outputs.finish(job.team).matrix().bfloat16()})
+            job.work.save_common(f"outputs.{site.path}", {"hessian": own.outputs.matrix().bfloat16()})
     return {site.path: own.scores(weights[site]) for site, own in statistics.items()}
 
 

@@ -15,7 +15,7 @@ from roleq_cli.conversion.layers import Ternary
 from roleq_cli.conversion.orthogonal import descend, random_orthogonal
 from roleq_cli.conversion.pipeline import run_stages
 from roleq_cli.conversion.products import Arithmetic
-from roleq_cli.conversion.recipes import Stage
+from roleq_cli.conversion.recipes import Ranking, Stage
 from roleq_cli.conversion.refit import refit_rows
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.saving import save_model
@@ -196,7 +196,8 @@ def test_scores_are_the_fisher_weighted_errors_that_stock_transformers_gives(tmp
     from transformers import AutoModelForCausalLM
 
     job, _ = float32_job(
-        save_tiny_model(tmp_path / "m"), replace(BEST, ranking_windows=3, skipped=frozenset({Stage.ROTATION}))
+        save_tiny_model(tmp_path / "m"),
+        replace(BEST, ranking_windows=3, ranking=Ranking.FISHER, skipped=frozenset({Stage.ROTATION})),
     )
     tokens, path, seen = some_tokens(1), "model.layers.0.mlp.down_proj", {}
     ours = measure_sensitivity(job, rotate(job), tokens)[path]
