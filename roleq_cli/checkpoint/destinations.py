@@ -52,7 +52,8 @@ def check_output(output: Path, inputs: Iterable[Path], *, folder: bool, force: b
         if output.samefile(path) or any(output.samefile(parent) for parent in path.resolve().parents):
             raise RoleqError(f"{output}: is an input or holds one, and inputs are never replaced.")
     if not (output.is_dir() if folder else output.is_file()):
-        raise RoleqError(f"{output}: exists and is not a {'folder' if folder else 'file'}; choose another output.")
+        advice = "end it with a slash to write into it" if output.is_dir() else "choose another output"
+        raise RoleqError(f"{output}: exists and is not a {'folder' if folder else 'file'}; {advice}.")
     if not force:
         raise RoleqError(f"{output}: already exists; use --force to replace it.")
     if folder and (foreign := foreign_file(output)):

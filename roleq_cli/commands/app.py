@@ -45,12 +45,13 @@ def run(arguments: Sequence[str]) -> int:
         return int(app(args=list(arguments) or ["--help"], prog_name="roleq", standalone_mode=False) or 0)
     except typer.TyperException as error:  # wrong usage, which also is one line and one JSON document
         outcome = Outcome("--json" in arguments)
-        outcome.fail(" ".join(error.format_message().split()))
+        outcome.fail(" ".join(error.format_message().replace("Value error, ", "").split()))
         return outcome.finish()
 
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     code = run(sys.argv[1:])
-    gc.freeze()  # nor is there a need to collect them on the way out
+    if "triton" not in sys.modules:  # which would report each of its objects as a leak
+        gc.freeze()  # there is no need to collect them on the way out either
     sys.exit(code)

@@ -22,7 +22,7 @@ def _show(report: "Conversion") -> None:
         show(f"  size     about {size(costs.file_bytes)}, from {size(report.source_bytes)}")
         show(f"  bits     at most {costs.block_bits:.3f} per block weight")
         show(f"  needs    about {size(costs.memory_bytes)} of memory and {size(costs.disk_bytes)} of disk")
-        show(f"  time     about {costs.seconds / 60:.0f} min")
+        show(f"  time     about {max(costs.seconds / 60, 1):.0f} min")
         return
     show(f"Wrote {report.output}")
     show(f"  size     {size(account.file_bytes)} ({account.file_bytes:,} bytes), from {size(report.source_bytes)}")

@@ -40,6 +40,8 @@ from roleq_cli.runtime.skeleton import load_tokenizer
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
 from roleq_cli.ternary.roles import AxisRule
 
+_GGUF_TYPE = TernaryType.TQ2_0  # of an output that is named NAME.gguf
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -90,6 +92,13 @@ def _settings(recipe: Recipe, axis: AxisRule, skip: Iterable[Stage | str], targe
     return replace(recipe, axis=axis, target=target, skipped=recipe.skipped | skipped)
 
 
+def _as_exported(plan: OutputPlan, costs: Costs) -> Costs:
+    blueprint, weights = _blueprint(plan), sum(site.shape[0] * site.shape[1] for site in plan.original.anatomy.sites)
+    return replace(
+        costs, file_bytes=blueprint.file_bytes(_GGUF_TYPE), block_bits=8 * blueprint.block_bytes(_GGUF_TYPE) / weights
+    )
+
+
 def _deliver(job: Job, student: Student, stage: Staging, output: Path, title: str, text_file: Path | None) -> Account:
     """Write the model's folder, or for a GGUF file write that folder among the work and export it."""
     if not is_gguf(output):
@@ -100,8 +109,11 @@ def _deliver(job: Job, student: Student, stage: Staging, output: Path, title: st
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     save_model(job, student.ends, folder)
-    threads = torch.get_num_threads()
-    return write_gguf(open_source(folder), stage.path, output, TernaryType.TQ2_0, threads, job.progress).account
+    export = write_gguf(open_source(folder), stage.path, output, _GGUF_TYPE, torch.get_num_threads(), job.progress)
+    job.progress(
+        Note(f"{output}: its blocks are {export.type.name}, and padding takes {export.padding_bytes:,} bytes.")
+    )
+    return export.account
 
 
 def convert(
@@ -137,6 +149,8 @@ def convert(
         raise RoleqError(f"{output}: a GGUF file needs --target gguf.")
     if target is Target.GGUF and size is not None:
         raise RoleqError("--size cannot go with --target gguf, which has one plane and so one size.")
+    if target is Target.GGUF and bits is not None:
+        progress(Note("--target gguf has one plane, whatever more --bits would allow."))
     recipe, source = _settings(recipe, AxisRule.parse(axis), skip, target), open_source(model, download=False)
     text_file, output = None if calibration is None else Path(calibration), output_path(source, output, "roleq")
     inputs = [*source.inputs, *([text_file] if text_file else ())]
@@ -157,7 +171,7 @@ def convert(
             network.arithmetic = arithmetic = replace(arithmetic, frugal=True)
             costs = estimate(plan, budget, network, text is None, team.size)
         if is_file:
-            costs = replace(costs, file_bytes=_blueprint(plan).file_bytes(TernaryType.TQ2_0))
+            costs = _as_exported(plan, costs)
         announce(source, costs, output, team.device, progress)
         if dry_run:
             return Conversion(source.label, source.size, output, costs) if team.leads else None

@@ -1,5 +1,6 @@
 """Before a conversion: say what it will take, and refuse one that the machine has no room for."""
 
+import math
 from pathlib import Path
 
 import psutil
@@ -35,7 +36,7 @@ def _duration(seconds: float) -> str:
 
 
 def announce(source: Checkpoint, costs: Costs, output: Path, device: torch.device, progress: Progress) -> None:
-    needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {max(costs.disk_bytes / 1e9, 0.1):.1f} GB of disk"
+    needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {math.ceil(costs.disk_bytes / 1e7) / 100:g} GB of disk"
     progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {device}."))
     if lack := lacking_memory(costs, device):
         raise RoleqError(f"{source.label}: {lack}.")

@@ -1,6 +1,5 @@
 """All that an exported file says of a model apart from its weights, and whether llama.cpp can run that model."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,17 +42,19 @@ class Blueprint:
             return None
         return self.rope.plain(self.settings.head_size) / self.settings.rope.frequencies
 
+    def _row_bytes(self, kind: GGMLQuantizationType) -> int:
+        return quant_shape_to_byte_shape((self.padding.stream.length,), kind)[0]
+
+    def block_bytes(self, kind: TernaryType) -> int:
+        """Those of all the blocks' matrices, with their padding."""
+        padding = self.padding
+        units = 2 * padding.queries.length + 2 * padding.values.length + 3 * padding.hidden.length
+        return units * len(self.anatomy.halves) // 2 * self._row_bytes(GGMLQuantizationType[kind.name])
+
     def file_bytes(self, kind: TernaryType) -> int:
         """About, with a head of its own."""
-        padding, (tokens, _) = self.padding, self.anatomy.shapes[self.anatomy.embedding]
-        block = 2 * padding.queries.length + 2 * padding.values.length + 3 * padding.hidden.length
-        rows = {
-            GGMLQuantizationType[kind.name]: block * len(self.anatomy.halves) // 2,
-            EMBEDDING_TYPE: tokens,
-            HEAD_TYPE: tokens,
-        }
-        weights = sum(math.prod(quant_shape_to_byte_shape((n, padding.stream.length), of)) for of, n in rows.items())
-        return weights + _BYTES_PER_TOKEN * tokens
+        each_token = self._row_bytes(EMBEDDING_TYPE) + self._row_bytes(HEAD_TYPE) + _BYTES_PER_TOKEN
+        return self.block_bytes(kind) + each_token * self.anatomy.shapes[self.anatomy.embedding][0]
 
     def write(self, writer: GGUFWriter) -> None:
         padding, size, tokens = self.padding, self.settings.head_size, self.anatomy.shapes[self.anatomy.embedding][0]

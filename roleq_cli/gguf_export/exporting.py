@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
 from roleq_cli.checkpoint.accounting import Account
+from roleq_cli.checkpoint.anatomy import architecture_of
 from roleq_cli.checkpoint.destinations import check_room, output_path
 from roleq_cli.checkpoint.gguf_file import WEIGHTS_KEY, gguf_account
 from roleq_cli.checkpoint.integrity import check_data
@@ -91,6 +92,7 @@ def export(
 ) -> Export:
     """Write a model from `convert(..., target="gguf")` for llama.cpp, with its trits unchanged."""
     kind, source = TernaryType.parse(type), open_source(model, download=False)
+    architecture_of(source)  # refuses a lone file
     if not source.is_packed:
         raise RoleqError(f"{source.label}: is not packed; {_advice(source.label)}")
     source = open_source(model)

@@ -92,6 +92,11 @@ def test_a_first_run_says_that_it_is_compiling(packed, tmp_path):
     assert ["compiling" in ran.stderr for ran in runs] == [True, False]
 
 
+def test_nothing_follows_the_error_of_a_command_that_has_loaded_transformers():
+    command = [sys.executable, "-m", "roleq_cli", "convert", save_tiny_model(Path("m")), "--bits", "1"]
+    assert len(subprocess.run(command, capture_output=True, text=True).stderr.splitlines()) == 1
+
+
 def test_a_closed_pipe_is_no_failure(packed):
     reader, writer = os.pipe()
     os.close(reader)

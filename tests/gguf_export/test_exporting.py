@@ -132,9 +132,11 @@ def test_a_cut_gguf_file_is_refused(roleq, length):
     roleq("account", "cut.gguf").refused("cut.gguf", "cut short")
 
 
-def test_one_command_converts_and_exports():
+def test_one_command_converts_and_exports_what_it_foretold():
     two_steps = roleq_cli.export(converted(head_dim=16), "apart/tiny.gguf").output
-    assert convert("m", "tiny.gguf", recipe=BEST).account.file_bytes == two_steps.stat().st_size
+    report = convert("m", "tiny.gguf", recipe=BEST)
+    assert report.costs.block_bits == report.account.block_bits_per_weight
+    assert report.costs.file_bytes == pytest.approx(two_steps.stat().st_size, rel=0.03)
     assert Path("tiny.gguf").read_bytes() == two_steps.read_bytes()
     assert sorted(path.name for path in Path().iterdir()) == ["apart", "m", "out", "tiny.gguf"]
 
@@ -156,6 +158,7 @@ def test_a_sliding_window_ends_the_context(roleq):
 def test_what_llama_cpp_cannot_hold_is_refused_with_the_command_that_would_do(roleq):
     model = save_tiny_model(Path("my model"))
     roleq("export", model).refused("is not packed", "`roleq convert 'my model' --target gguf`")
+    roleq("export", model / "model.safetensors").refused("not a model folder")
     roleq("export", roleq_cli.quantize(model).output).refused("o_proj", "heads that share values", "--target gguf")
     roleq("export", convert(model).output).refused("_proj", "plane", "--target gguf")
     one_plane = replace(PAPER, skipped=frozenset({"planes"}))
