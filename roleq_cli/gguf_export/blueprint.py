@@ -54,7 +54,8 @@ class Blueprint:
     def file_bytes(self, kind: TernaryType) -> int:
         """About, with a head of its own."""
         each_token = self._row_bytes(EMBEDDING_TYPE) + self._row_bytes(HEAD_TYPE) + _BYTES_PER_TOKEN
-        return self.block_bytes(kind) + each_token * self.anatomy.shapes[self.anatomy.embedding][0]
+        gains = 4 * self.padding.stream.length * (len(self.anatomy.halves) + 1)
+        return self.block_bytes(kind) + gains + each_token * self.anatomy.shapes[self.anatomy.embedding][0]
 
     def write(self, writer: GGUFWriter) -> None:
         padding, size, tokens = self.padding, self.settings.head_size, self.anatomy.shapes[self.anatomy.embedding][0]

@@ -59,17 +59,17 @@ def projected(folder, shapes):
         for text, writes_text in (("own text", True), ("given text", False)):
             found = costs.estimate(plan, budget, network, writes_text, 1)
             figures[text] = {key: value for key, value in vars(found).items() if key.endswith("bytes")}
-    network.arithmetic = Arithmetic(torch.device("cpu"), torch.bfloat16, int8=True)
-    return figures | {"hours on this CPU": costs.estimate(plan, budget, network, False, 1).seconds / 3600}
+    return figures
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    figures = {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only-project", action="store_true", help="convert nothing")
+    options, figures = parser.parse_args(), {}
     for name, shapes in PROJECTED.items():
         with tempfile.TemporaryDirectory() as folder:
             figures[name] = projected(Path(folder), shapes)
-    for blocks, width in MEASURED:
+    for blocks, width in () if options.only_project else MEASURED:
         with tempfile.TemporaryDirectory() as folder:
             figures[f"{blocks} blocks of width {width}"] = measured(Path(folder), blocks, width)
     record("growth", figures, seeds=[42])
