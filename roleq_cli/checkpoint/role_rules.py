@@ -14,6 +14,7 @@ from roleq_cli.errors import RoleqError, about, os_errors
 from roleq_cli.ternary.roles import Role
 
 MAX_ROLES_BYTES = 10_000_000
+MAX_DOTS_IN_LINE = 64  # each can nest a table, at a cost that grows with their square
 
 RoleOption = str | Iterable[str] | Mapping[str, str] | None
 
@@ -63,6 +64,8 @@ def _file_rules(path: Path) -> list[Rule]:
     with os_errors(path), path.open("rb") as file, about(f"{path}:"):
         if len(data := file.read(MAX_ROLES_BYTES + 1)) > MAX_ROLES_BYTES:
             raise RoleqError(f"is larger than the limit of {MAX_ROLES_BYTES:,} bytes.")
+        if any(line.count(b".") > MAX_DOTS_IN_LINE for line in data.splitlines() if not line.startswith(b"#")):
+            raise RoleqError(f"has a line with more than the limit of {MAX_DOTS_IN_LINE} dots.")
         try:
             document = _lowered(tomllib.loads(data.decode("utf-8-sig")))
         except UnicodeError:

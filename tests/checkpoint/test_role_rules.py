@@ -83,3 +83,9 @@ def test_a_bad_roles_file_is_refused_with_its_cause(roleq, source, data, cause):
 def test_bad_role_options_are_refused(roleq, source):
     roleq("quantize", source, "--role", "row").refused("'row' is not one of")
     roleq("quantize", source, "--role", "reader", "--role", "writer").refused("only one role")
+
+
+@pytest.mark.parametrize("rule", ["x" + ".a" * 900 + " = 1", "x = " + "[" * 5000], ids=["dots", "brackets"])
+def test_a_deeply_nested_roles_file_is_refused(roleq, source, tmp_path, rule):
+    (tmp_path / "roles.toml").write_text(f"[roles]\nup = 'reader'\n{rule}\n")
+    roleq("quantize", source, "--roles", "roles.toml").refused("roles.toml", "64 dots" if "." in rule else "not TOML")
