@@ -65,9 +65,8 @@ def add_gradients(job: Job, lessons: Lessons, windows: list[int], parameters: li
     own = sum(_divergence(job, lessons, window, 1 / len(windows)) for window in job.team.share(windows))
     # An expert that no token reaches has no gradient.
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    for parameter, total in zip(
-        parameters, job.team.sum(torch.cat(gradients)).split([len(p) for p in parameters]), strict=True
-    ):
+    totals = job.team.sum(torch.cat(gradients)).split([len(gradient) for gradient in gradients])
+    for parameter, total in zip(parameters, totals, strict=True):
         parameter.grad = total
     return job.team.total(own) / len(windows)
 

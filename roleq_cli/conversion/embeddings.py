@@ -29,11 +29,9 @@ def _shaped_planes(job: Job, head: Tensor, layout: Layout) -> tuple[Plane, ...] 
     """Error feedback on the head's inputs, most of which lie along a few directions."""
     if not (curvature := Curvature.of(head_hessian(job), job.recipe.damping)):
         return None
-    depths = torch.full((len(head),), job.plan.end_planes)
-    trits, scales = (
-        torch.empty(job.plan.end_planes, *head.shape, dtype=torch.int8),
-        torch.empty(job.plan.end_planes, len(head)),
-    )
+    planes = job.plan.end_planes
+    depths, scales = torch.full((len(head),), planes), torch.empty(planes, len(head))
+    trits = torch.empty(planes, *head.shape, dtype=torch.int8)
     for rows in runs(len(head), _BAND_ROWS):
         rounding = round_to_grid(head[rows].to(job.team.device).float(), curvature, None, Axis.ROW, depths[rows], False)
         trits[:, rows], scales[:, rows] = rounding.trits, rounding.scales

@@ -56,7 +56,7 @@ class Recipe:
     feedback_windows: int = 512
     damping: float = 0.01  # of the Hessian's mean diagonal
     output_damping: float = 0.3  # the same for the Hessian of the outputs
-    ridge: float = 0.0  # the least damping of drift correction, in inputs per token
+    ridge: float = 0.0  # drift correction is damped by at least this × inputs / tokens
     openings: int = 0  # short sequences beside the windows, for the sake of their first tokens
     steps: int = 400
     step_windows: int = 8

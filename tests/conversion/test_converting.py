@@ -195,6 +195,19 @@ def test_singular_hessians_get_more_damping(tmp_path, model, text):
     assert stock_logits(roleq_cli.unpack("alive").output, some_tokens()).isfinite().all()
 
 
+@pytest.mark.parametrize("target", ["roleq", "gguf"])
+def test_the_default_recipe_survives_units_that_are_all_zero(tmp_path, text, target):
+    def kill_units(model):
+        for block in model.model.layers:
+            block.mlp.up_proj.weight[:9], block.mlp.up_proj.bias[:9], block.mlp.down_proj.weight[:, 5:20] = 0, 0, 0
+            block.self_attn.o_proj.weight[:, :24], block.self_attn.k_proj.weight[:] = 0, 0
+        model.lm_head.weight[-1] = 0
+
+    report = convert(save_tiny_model(tmp_path / "m", edit=kill_units), calibration=text, recipe=BEST, target=target)
+    assert report.held_out_kl < 0.3 and roleq_cli.verify("out").ok
+    assert target == "roleq" or roleq_cli.export("out").account.packed
+
+
 def test_an_expert_that_no_token_reaches_gets_the_data_free_fit(tmp_path):
     folder = save_tiny_model(tmp_path / "m", "mixtral", num_local_experts=8, num_experts_per_tok=1)
     Path("one.txt").write_text("a" * 800)
