@@ -106,6 +106,6 @@ def round_to_grid(
         size = (3 ** (depths - 1 - plane).clamp_min(0)).to(torch.int8)
         along = size[:, None] if by_rows else size
         trits.append((left > along // 2).to(torch.int8) - (left < -(along // 2)).to(torch.int8))
-        scales.append(own[0] * size)
+        scales.append(own[0] * size * (own[0] > _TINY))  # a zero unit has a zero scale
         left = left - trits[-1] * along
     return Rounding(torch.stack(trits), torch.stack(scales), other[0] if cross else None)
