@@ -1,6 +1,7 @@
 """A tokenizer as llama.cpp takes it. llama.cpp has the splitting rules built in, so ours must be one of them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,9 +115,8 @@ class Tokens:
         writer.add_add_eos_token(closes)
         stops = [token for token in vocabulary.stops if type(token) is int and 0 <= token < rows]
         stops.sort(key=lambda token: (token != named.get("eos_token"), token))
-        ids = dict(
-            zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False)
-        )
+        stop_keys = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        ids: dict[Callable[[int], None], int | None] = dict(zip(stop_keys, stops, strict=False))
         ids[writer.add_bos_token_id] = sample.ids[0] if opens else named.get("bos_token")
         ids |= {writer.add_unk_token_id: named.get("unk_token"), writer.add_pad_token_id: named.get("pad_token")}
         for add, token in ids.items():
