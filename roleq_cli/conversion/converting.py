@@ -55,11 +55,6 @@ class Conversion:
     held_out_kl: float | None = None
 
 
-def _blueprint(plan: OutputPlan) -> Blueprint:
-    """Refuses now what `export` would refuse after hours of work."""
-    return blueprint_of(plan.original.source, plan.original.anatomy)
-
-
 def plan_conversion(
     source: Checkpoint, recipe: Recipe, budget: Budget, arithmetic: Arithmetic, progress: Progress
 ) -> tuple[OutputPlan, Network]:
@@ -67,10 +62,7 @@ def plan_conversion(
     recipe = replace(recipe, window=min(recipe.window, network.config.max_position_embeddings))
     if (reason := original.anatomy.architecture.fixed_stream) and recipe.runs(Stage.ROTATION):
         progress(Note(f"{source.model_type} goes without the rotation r1, because {reason}; r2 and r4 are applied."))
-    plan = budget.fitted(OutputPlan(original, recipe))
-    if plan.for_gguf:
-        _blueprint(plan)
-    return plan, network
+    return budget.fitted(OutputPlan(original, recipe)), network
 
 
 def _identity(plan: OutputPlan, choices: tuple, text: Tensor | None) -> str:
@@ -92,8 +84,8 @@ def _settings(recipe: Recipe, axis: AxisRule, skip: Iterable[Stage | str], targe
     return replace(recipe, axis=axis, target=target, skipped=recipe.skipped | skipped)
 
 
-def _as_exported(plan: OutputPlan, costs: Costs) -> Costs:
-    blueprint, weights = _blueprint(plan), sum(site.shape[0] * site.shape[1] for site in plan.original.anatomy.sites)
+def _as_exported(blueprint: Blueprint, costs: Costs) -> Costs:
+    weights = sum(site.shape[0] * site.shape[1] for site in blueprint.anatomy.sites)
     return replace(
         costs, file_bytes=blueprint.file_bytes(_GGUF_TYPE), block_bits=8 * blueprint.block_bytes(_GGUF_TYPE) / weights
     )
@@ -159,6 +151,8 @@ def convert(
         progress, arithmetic = progress if team.leads else silent, fastest_arithmetic(team.device)
         stack.enter_context(announcing_compilation(progress))
         plan, network = plan_conversion(source, recipe.for_workers(team.size), budget, arithmetic, progress)
+        # This refuses now what `export` would refuse after hours of work.
+        blueprint = blueprint_of(source, plan.original.anatomy) if plan.for_gguf else None
         tokenizer, text = load_tokenizer(source), None
         if text_file:
             text = read_calibration(text_file, tokenizer, network.config.vocab_size, plan.recipe, seed, progress)
@@ -170,8 +164,8 @@ def convert(
         if lacking_memory(costs, team.device):
             network.arithmetic = arithmetic = replace(arithmetic, frugal=True)
             costs = estimate(plan, budget, network, text is None, team.size)
-        if is_file:
-            costs = _as_exported(plan, costs)
+        if blueprint and is_file:
+            costs = _as_exported(blueprint, costs)
         announce(source, costs, output, team.device, progress)
         if dry_run:
             return Conversion(source.label, source.size, output, costs) if team.leads else None

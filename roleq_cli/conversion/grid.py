@@ -26,8 +26,9 @@ def _levels(units: Tensor, steps: Tensor, highest: Tensor) -> Tensor:
 
 def _fit_steps(units: Tensor, depths: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
     """For [units, length]: each axis's factors of the step and of the highest level, as [2, n]."""
-    squares, other = units.square(), units.new_ones(units.shape[1])
+    other = units.new_ones(units.shape[1])
     if cross:
+        squares = units.square()
         other = (1 / squares.mean(1).clamp_min(_TINY) @ squares).sqrt()
         other = (other / other.mean()).nan_to_num(1.0).clamp_min(1e-2)
         units = units / other

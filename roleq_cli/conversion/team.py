@@ -60,7 +60,7 @@ class Team:
     def total(self, number: float) -> float:
         return float(self.sum(torch.tensor([number], dtype=torch.float64)))
 
-    def spread(self, tensor: Tensor, index: int = 0) -> Tensor:
+    def spread(self, tensor: Tensor, index: int) -> Tensor:
         """The tensor of the worker that owns `index`. The others give one of the same shape, to be overwritten."""
         if self.size == 1:
             return tensor

@@ -5,7 +5,6 @@ import numpy as np
 from roleq_cli.checkpoint.anatomy import Half, Site
 from roleq_cli.errors import RoleqError
 from roleq_cli.runtime.packed_model import PackedModel
-from roleq_cli.ternary.keys import values_of
 from roleq_cli.ternary.roles import Axis
 
 _MOST_LOSS = 1e-6  # of the scales' energy, by rounding; float16 within its range loses 1e-7
@@ -24,11 +23,8 @@ def _scales(model: PackedModel, site: Site) -> tuple[np.ndarray, np.ndarray]:
     if len(layout.plane_units) > 1 or layout.hadamard:
         raise NotExportableError(f"{site.name!r} has {'a Hadamard' if layout.hadamard else 'more than one plane'}")
     matrix = model.source.packed.matrix(description)
-    own = matrix.scales().astype(np.float64)
-    other = (
-        np.ones(layout.unit_length) if matrix.cross_keys is None else values_of(matrix.cross_keys, layout.scale_type)
-    )
-    return (own, other.astype(np.float64)) if layout.axis is Axis.ROW else (other.astype(np.float64), own)
+    own, other = matrix.scales().astype(np.float64), matrix.cross_scales().astype(np.float64)
+    return (own, other) if layout.axis is Axis.ROW else (other, own)
 
 
 def _halved(site: Site, scales: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ def _fill(store: Store, row: np.ndarray, entry: Entry) -> None:
     words, first = codes.view(np.uint32).reshape(row[field.PANELS], row[field.GROUPS], PANEL), 0
     before, after = store.floats[row[field.BEFORE] :], store.floats[row[field.AFTER] :]
     scales, cross = (after, before) if by_row else (before, after)
-    cross[:length] = 1 if matrix.cross_keys is None else values_of(matrix.cross_keys, layout.scale_type)
+    cross[:length] = matrix.cross_scales()
     for index, (plane, units) in enumerate(zip(matrix.planes, layout.plane_units, strict=True)):
         payload, shape = plane.payload, (units, length) if by_row else (length, units)
         if entry.flipped:

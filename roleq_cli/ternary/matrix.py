@@ -51,6 +51,12 @@ class TernaryMatrix:
         scales[self.covered(plane)] = stored
         return scales
 
+    def cross_scales(self) -> np.ndarray:
+        """The scales of the other axis; ones if it has none."""
+        if self.cross_keys is None:
+            return np.ones(self.layout.unit_length, np.float32)
+        return values_of(self.cross_keys, self.layout.scale_type)
+
     def codes(self, plane: int = 0, rows: slice = slice(None)) -> np.ndarray:
         """A plane's int8 trits for a run of rows; zero for the units that it does not cover."""
         (start, stop, _), columns = rows.indices(self.shape[0]), self.shape[1]
@@ -91,5 +97,5 @@ class TernaryMatrix:
         for plane in range(1, len(self.planes)):
             total += self.codes(plane, rows) * along(layout.axis, self.scales(plane))
         if self.cross_keys is not None:
-            total *= along(layout.axis.flipped(), values_of(self.cross_keys, layout.scale_type))
+            total *= along(layout.axis.flipped(), self.cross_scales())
         return total
