@@ -57,7 +57,7 @@ def _new_activations(anatomy: Anatomy) -> Activations:
     return Activations(
         aligned_zeros(np.float32, BATCH_TOKENS, width),
         aligned_zeros(np.float32, BATCH_TOKENS, most_inputs),
-        aligned_zeros(np.float32, BATCH_TOKENS, max(most_outputs, width)),
+        aligned_zeros(np.float32, BATCH_TOKENS, max(most_outputs, width) + 16),  # keeps rows in other cache sets
         aligned_zeros(np.float32, ROTATION_SHARES, 2, width),
         aligned_zeros(np.float32, 1, anatomy.shapes[anatomy.head][0]),
     )

@@ -44,8 +44,9 @@ def product(matrix, inputs, terms=USUAL_TERMS, bias=None, workers=2):
 def test_the_integer_product_is_exact(shape, tokens):
     trits = torch.randint(-1, 2, (1, *shape), dtype=torch.int8)
     trits[0, 0], trits[0, -1] = 1, -1
-    inputs = np.random.default_rng(1).integers(-127, 128, (tokens, shape[1]))
-    inputs[:, 0], inputs[0], inputs[-1] = 127, 127, -127  # steps of exactly one, and the largest sums
+    most = cpu.LARGEST_INPUT
+    inputs = np.random.default_rng(1).integers(-most, most + 1, (tokens, shape[1]))
+    inputs[:, 0], inputs[0], inputs[-1] = most, most, -most  # steps of exactly one, and the largest sums
     assert (product(matrix_of(trits, torch.ones(1, shape[0])), inputs) == inputs @ trits[0].numpy().T).all()
 
 
@@ -87,14 +88,20 @@ def test_extreme_activations_keep_their_precision():
     assert (np.linalg.norm(got - expected, axis=1) <= 0.02 * np.linalg.norm(expected, axis=1)).all()
 
 
-FEATURES = {"portable": ("generic", ""), "AVX2": ("haswell", "+avx,+avx2,+fma")}
+VNNI = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+FEATURES = {
+    "portable": ("generic", ""),
+    "AVX2": ("haswell", "+avx,+avx2,+fma"),
+    "AVX-512 VNNI": ("cascadelake", VNNI),
+    "AVX-512 VNNI, paired": ("cascadelake", f"{VNNI},+sse4a"),
+}
 on_x86 = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="not an x86 CPU")
 
 
 @on_x86
 @pytest.mark.parametrize("path", FEATURES)
 def test_the_other_paths_pass_the_same_tests(path, request):
-    if path == cpu.PATH or not cpu.HAS_AVX2:
+    if path == cpu.PATH or not (cpu.HAS_VNNI if "VNNI" in path else cpu.HAS_AVX2):
         pytest.skip(f"the {path} path is this CPU's own, or one that it lacks")
     name, features = FEATURES[path]
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
@@ -105,7 +112,7 @@ def test_the_other_paths_pass_the_same_tests(path, request):
         request.path.with_name("test_decoder.py"),
         "-q",
         "-k",
-        "not paths and not compiles and (product or (logits and mistral))",
+        "not paths and not compile and (product or (logits and mistral))",
     ]
     ran = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
@@ -115,17 +122,16 @@ COMPILE = """
 import numba
 from roleq_cli.runtime.kernels import product
 array = lambda kind, dimensions=1: numba.types.Array(kind, dimensions, "C")
-for kernel, inputs in ((product.packed_totals, 1), (product.tile_totals, 2)):
-    fresh = numba.njit((array(numba.uint8), numba.int64, array(numba.int8, inputs), array(numba.int32)))(kernel.py_func)
+codes, totals, inputs = (array(numba.uint8), numba.int64), array(numba.int32), array(numba.int8, 2)
+for kernel, rest in ((product.packed_totals, [array(numba.int8)]), (product.tile_totals, [totals, inputs])):
+    fresh = numba.njit((*codes, *rest, totals))(kernel.py_func)
     assert "vpdpbusd" in fresh.inspect_asm(fresh.signatures[0])
 """
 
 
 @on_x86
-def test_the_vnni_path_compiles_on_any_x86_cpu():
-    features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
-    subprocess.run(
-        [sys.executable, "-c", COMPILE],
-        env=os.environ | {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": features},
-        check=True,
-    )
+@pytest.mark.parametrize("path", [path for path in FEATURES if "VNNI" in path])
+def test_the_vnni_paths_compile_on_any_x86_cpu(path):
+    name, features = FEATURES[path]
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)

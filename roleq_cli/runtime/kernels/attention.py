@@ -25,16 +25,12 @@ class Cache(NamedTuple):
 
 @bare_kernel
 def remember(cache: Cache, head: int, position: int, key: np.ndarray, value: np.ndarray) -> None:
-    """Store a token's key and value, both of which are overwritten."""
-    cache.steps[head, 0, position] = rows.round_to_integers(key, 32767, key)
-    cache.steps[head, 1, position] = rows.round_to_integers(value, (1 << (8 * cache.values.itemsize - 1)) - 1, value)
-    strip, lane = cache.keys[head, position // STRIP], position % STRIP
-    for i in range(len(key)):
-        strip[i, lane] = np.int32(key[i])
+    key_step = cache.steps[head, 0, position] = rows.largest_magnitude(key) / f32(32767)
+    rows.round_to_steps(key, key_step, cache.keys[head, position // STRIP, :, position % STRIP])
+    highest = (1 << (8 * cache.values.itemsize - 1)) - 1
+    step = cache.steps[head, 1, position] = rows.largest_magnitude(value) / f32(highest)
     for first in range(0, len(value), STRIP):
-        part, stored = value[first : first + STRIP], cache.values[head, first // STRIP, position]
-        for i in range(len(part)):
-            stored[i] = np.int32(part[i])
+        rows.round_to_steps(value[first : first + STRIP], step, cache.values[head, first // STRIP, position])
 
 
 @bare_kernel

@@ -3,6 +3,12 @@
 A byte holds five digits (trit + 1) as a base-3 fraction q of 256. With q′ = 3q mod 256, the leading digit
 is (3q − q′) / 256, and q′ holds the rest. A *word* is four such bytes, whose k-th digits belong to columns
 4k to 4k + 3 of a group. A panel has one word for each of its rows in each group, side by side.
+
+Paired columns take one multiplication for two products (Winograd, 1968). With digits d, e and inputs x, y,
+
+    d·x + e·y = (x + e + 128)(y + d) − (x + 128)·y − (e + 128)·d
+
+where the second term is the same for every row, and the third for every token.
 """
 
 from typing import Any
@@ -12,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from roleq_cli.runtime.kernels.cpu import HAS_AVX2, HAS_VNNI, PANEL, QUERIES, STRIP, TILE
+from roleq_cli.runtime.kernels.cpu import GROUP, HAS_AVX2, HAS_VNNI, PAIRS_COLUMNS, PANEL, QUERIES, STRIP, TILE
 from roleq_cli.ternary.kernels.addresses import element_pointer, prefetch_address
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
@@ -22,6 +28,8 @@ _CODES, _WORDS = ir.VectorType(_I8, _BYTES), ir.VectorType(_I32, _BYTES // 4)
 _SUMS = _WORDS if HAS_VNNI else ir.VectorType(_I16, _BYTES // 2)
 _FLOATS = ir.VectorType(_F32, STRIP)
 _PREFETCH_BYTES = 2048
+# A group's five runs of four columns, as they are multiplied.
+_TOGETHER = ((0, 1), (2, 3), (4,)) if PAIRS_COLUMNS else ((0,), (1,), (2,), (3,), (4,))
 
 
 class Registers(types.Type):
@@ -123,6 +131,7 @@ def _zeros(count: int, of_floats: bool) -> Any:
 
 
 no_packed_sums = _zeros(2 * _PARTS, False)
+no_row_sums = _zeros(_PARTS, False)
 no_tile_sums = _zeros(TILE * _PARTS, False)
 no_strip = _zeros(1, True)
 no_strips = _zeros(QUERIES, True)
@@ -184,41 +193,50 @@ def flush_packed(typing_context: Any, sums: Any, totals: Any) -> Any:
 
 
 @intrinsic
-def decode_group(typing_context: Any, codes: Any, offset: Any, digits: Any, place: Any) -> Any:
-    """Write the digits of a panel's group at codes[offset] to digits[place], as [5, PANEL, 4]."""
+def decode_group(typing_context: Any, sums: Any, codes: Any, digits: Any, group: Any) -> Any:
+    """Write a group of a panel's codes as digits [5, PANEL, 4], and add each row's (e + 128)·d to the sums."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors, at = cgutils.unpack_tuple(builder, arguments[0]), arguments[3]
         words, target = (
-            element_pointer(context, builder, kind, arguments[i], [arguments[i + 1]])
-            for kind, i in ((codes, 0), (digits, 2))
+            element_pointer(context, builder, kind, arguments[i], [builder.mul(at, at.type(size * PANEL))])
+            for kind, i, size in ((codes, 1, 4), (digits, 2, GROUP))
         )
         for part in range(_PARTS):
-            for k, digit in enumerate(_digits(builder, _load(builder, words, _CODES, part))):
+            own = _digits(builder, _load(builder, words, _CODES, part))
+            for d, e in (pair for pair in _TOGETHER if len(pair) == 2):
+                own[e] = builder.xor(own[e], _constant(_CODES, -128))
+                vectors[part] = _add_products(builder, vectors[part], own[e], own[d])
+            for k, digit in enumerate(own):
                 builder.store(digit, _at(builder, target, _CODES, k * _PARTS + part), align=1)
+        return cgutils.pack_array(builder, vectors)
 
-    return types.void(codes, types.intp, digits, types.intp), generate
+    return sums(sums, codes, digits, types.intp), generate
 
 
 @intrinsic
 def add_tile(typing_context: Any, sums: Any, digits: Any, inputs: Any, column: Any) -> Any:
-    """Add the products of four decoded columns of a panel with the same columns of TILE rows of inputs."""
+    """Add the products of a decoded panel's group from `column` with the same columns of TILE rows of inputs."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vectors, at = cgutils.unpack_tuple(builder, arguments[0]), arguments[3]
         start = element_pointer(context, builder, digits, arguments[1], [builder.mul(at, at.type(PANEL))])
-        parts = [_load(builder, start, _CODES, part) for part in range(_PARTS)]
-        for token in range(TILE):
-            four = _four_inputs(builder, element_pointer(context, builder, inputs, arguments[2], [at.type(token), at]))
-            for index, part in enumerate(parts, token * _PARTS):
-                vectors[index] = _add_products(builder, vectors[index], part, four)
+        for runs in _TOGETHER:
+            parts = [[_load(builder, start, _CODES, k * _PARTS + part) for k in runs] for part in range(_PARTS)]
+            for token in range(TILE):
+                values = element_pointer(context, builder, inputs, arguments[2], [at.type(token), at])
+                fours = [_four_inputs(builder, values, k) for k in runs]
+                for index, part in enumerate(parts, token * _PARTS):
+                    factors = map(builder.add, fours, part[::-1]) if len(runs) == 2 else (*part, *fours)
+                    vectors[index] = _add_products(builder, vectors[index], *factors)
         return cgutils.pack_array(builder, vectors)
 
     return sums(sums, digits, inputs, types.intp), generate
 
 
 @intrinsic
-def flush_tile(typing_context: Any, sums: Any, totals: Any) -> Any:
-    """Add what `add_tile` has gathered to TILE × PANEL totals."""
+def flush_rows(typing_context: Any, sums: Any, totals: Any) -> Any:
+    """Add what `decode_group` or `add_tile` has gathered to PANEL or TILE × PANEL totals."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows = [_totals(builder, vector) for vector in cgutils.unpack_tuple(builder, arguments[0])]

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 
 from roleq_cli.runtime.kernels import primitives, rows
-from roleq_cli.runtime.kernels.cpu import GROUP, PANEL, RUN, TILE
+from roleq_cli.runtime.kernels.cpu import GROUP, LARGEST_INPUT, PAIRS_COLUMNS, PANEL, RUN, TILE
 from roleq_cli.runtime.kernels.store import (
     ABSENT,
     AFTER,
@@ -28,8 +28,20 @@ from roleq_cli.ternary.kernels.compiling import bare_kernel, parallel_kernel
 # A token gets a second term if the step of its first is above this share of its root mean square.
 COARSEST_STEP = 1 / 8
 USUAL_TERMS, PRECISE_TERMS = 2, 3
-BATCH_TOKENS = 24 * TILE  # their rounded inputs stay in the cache
+BATCH_TOKENS = 144 // TILE * TILE  # their rounded inputs stay in the cache
 _SHARES_PER_WORKER = 4  # enough to keep threads even, few enough to keep memory streaming
+
+
+@bare_kernel
+def _note_surpluses(rounded: np.ndarray, surpluses: np.ndarray) -> None:
+    """A digit is a trit plus one, so every total holds the inputs' sum. Paired columns add (x + 128)·y."""
+    total, of_pairs, partners = np.int32(0), np.int32(0), rounded[4:]
+    for i in range(len(rounded)):
+        total = np.int32(total + rounded[i])
+    for i in range(len(partners) if PAIRS_COLUMNS else 0):
+        leads = np.int32(np.uint32(i) % np.uint32(GROUP)) & 0b10100 == 0  # columns 0 to 3 and 8 to 11
+        of_pairs = np.int32(of_pairs + np.int32(leads * np.int32(rounded[i] + 128)) * partners[i])
+    surpluses[0], surpluses[1] = total, total + of_pairs
 
 
 @bare_kernel
@@ -55,13 +67,12 @@ def _prepare(store: Store, matrix: int, values: np.ndarray, room: Room, slot: in
     for term in range(terms):
         room.steps[slot, term, token] = 0
     for term in range(terms):
-        rounded, total = room.inputs[slot, term, token][: entry[GROUPS] * GROUP], np.int32(0)
-        step = room.steps[slot, term, token] = rows.round_to_integers(wide, 127, rounded)
+        rounded = room.inputs[slot, term, token][: entry[GROUPS] * GROUP]
+        step = room.steps[slot, term, token] = rows.largest_magnitude(wide) / np.float32(LARGEST_INPUT)
+        rows.round_to_steps(wide, step, rounded)
         for i in range(len(wide), len(rounded)):
             rounded[i] = 0
-        for i in range(len(wide)):
-            total = np.int32(total + rounded[i])
-        room.input_sums[slot, term, token] = total
+        _note_surpluses(rounded, room.surpluses[slot, term, token])
         if step < fine_enough:
             break
         for i in range(len(wide)):
@@ -81,43 +92,55 @@ def packed_totals(codes: np.ndarray, groups: int, inputs: np.ndarray, totals: np
 
 
 @bare_kernel
-def decode_panel(codes: np.ndarray, groups: int, digits: np.ndarray) -> None:
+def decode_panel(codes: np.ndarray, groups: int, digits: np.ndarray, starts: np.ndarray) -> None:
+    """Also gives where each row's totals must start, to cancel what paired columns add."""
+    sums = primitives.no_row_sums()
     for group in range(groups):
-        primitives.decode_group(codes, 4 * PANEL * group, digits, GROUP * PANEL * group)
+        sums = primitives.decode_group(sums, codes, digits, group)
+    for i in range(PANEL):
+        starts[i] = 0
+    primitives.flush_rows(sums, starts)
+    for i in range(PANEL):
+        starts[i] = -starts[i]
 
 
 @bare_kernel
-def tile_totals(digits: np.ndarray, groups: int, inputs: np.ndarray, totals: np.ndarray) -> None:
-    """totals[token, row] = Σ digit · input over a decoded panel, for TILE tokens."""
-    for i in range(TILE * PANEL):
-        totals[i] = 0
+def tile_totals(digits: np.ndarray, groups: int, starts: np.ndarray, inputs: np.ndarray, totals: np.ndarray) -> None:
+    """totals[token, row] = Σ trit · input over a decoded panel, plus the token's surplus, for TILE tokens."""
+    for token in range(TILE):
+        rows.copy(starts, totals[token * PANEL :])
     for first in range(0, groups, RUN):
         sums = primitives.no_tile_sums()
-        for four in range(5 * first, 5 * min(first + RUN, groups)):
-            sums = primitives.add_tile(sums, digits, inputs, 4 * four)
-        primitives.flush_tile(sums, totals)
+        for group in range(first, min(first + RUN, groups)):
+            sums = primitives.add_tile(sums, digits, inputs, GROUP * group)
+        primitives.flush_rows(sums, totals)
 
 
 @bare_kernel
-def _gather(totals: np.ndarray, surplus: int, step: float, adds: bool, out: np.ndarray) -> None:
-    """A digit is a trit plus one, so the sum of the inputs comes off again."""
+def _gather(totals: np.ndarray, surplus: int, step: float, scales: np.ndarray, adds: bool, out: np.ndarray) -> None:
     if adds:
-        for i in range(len(out)):
-            out[i] += step * np.float32(np.int32(totals[i] - surplus))
+        for i in range(len(scales)):
+            out[i] += step * np.float32(np.int32(totals[i] - surplus)) * scales[i]
     else:
-        for i in range(len(out)):
-            out[i] = step * np.float32(np.int32(totals[i] - surplus))
+        for i in range(len(scales)):
+            out[i] = step * np.float32(np.int32(totals[i] - surplus)) * scales[i]
 
 
 @bare_kernel
-def _multiply_panel(store: Store, matrix: int, panel: int, room: Room, slot: int, tokens: int, worker: int) -> None:
-    groups, digits, totals = store.table[matrix, GROUPS], room.digits[worker], room.totals[worker]
-    size, tiled, products = 4 * PANEL * groups, tokens - tokens % TILE, room.products[slot]
-    codes = store.codes[store.table[matrix, CODES] + size * panel :]
+def _multiply_panel(
+    store: Store, matrix: int, panel: int, room: Room, slot: int, worker: int, out: np.ndarray, start: int
+) -> None:
+    """Rows go straight to out[token, start:] if all the panel's are outputs, and otherwise to the room."""
+    entry, digits, totals, tokens = store.table[matrix], room.digits[worker], room.totals[worker], len(out)
+    groups, first_row, tiled = entry[GROUPS], panel * PANEL, tokens - tokens % TILE
+    size, scales = 4 * PANEL * groups, store.floats[entry[AFTER] :][first_row : min(first_row + PANEL, entry[ROWS])]
+    codes, place = store.codes[entry[CODES] + size * panel :], start + first_row
+    if first_row + PANEL > entry[OUTPUTS]:
+        out, place = room.products[slot], first_row
     if tiled:
-        decode_panel(codes, groups, digits)
+        decode_panel(codes, groups, digits, room.starts[worker])
     for term in range(room.steps.shape[1]):
-        steps, inputs, surpluses = room.steps[slot, term], room.inputs[slot, term], room.input_sums[slot, term]
+        steps, inputs, surpluses = room.steps[slot, term], room.inputs[slot, term], room.surpluses[slot, term]
         for first in range(0, tokens, TILE):
             last, used = min(first + TILE, tokens), 0
             for token in range(first, last):
@@ -126,30 +149,39 @@ def _multiply_panel(store: Store, matrix: int, panel: int, room: Room, slot: int
             if as_tile:
                 # While the tile is multiplied, fetch the room for its results and some of the next panel.
                 for token in range(first, last):
-                    for row in range(panel * PANEL, (panel + 1) * PANEL, 16):
-                        primitives.prefetch(products[token], row)
+                    for row in range(place, place + PANEL, 16):
+                        primitives.prefetch(out[token], row)
                 for offset in range(size * first // tiled, size * last // tiled, 64):
                     primitives.prefetch(codes, size + offset)
-                tile_totals(digits, groups, inputs[first:], totals)
+                tile_totals(digits, groups, room.starts[worker], inputs[first:], totals)
             for token in range(first, last if used or not term else first):
                 if steps[token] != 0 or not term:
                     if not as_tile:
                         packed_totals(codes, groups, inputs[token], totals)
-                    own, out = totals[as_tile * (token - first) * PANEL :], products[token][panel * PANEL :]
-                    _gather(own, surpluses[token], steps[token], term > 0, out[:PANEL])
+                    own, surplus = totals[as_tile * (token - first) * PANEL :], surpluses[token, int(as_tile)]
+                    _gather(own, surplus, steps[token], scales, term > 0, out[token][place:])
 
 
 @bare_kernel
 def _finish(store: Store, matrix: int, wide: np.ndarray, out: np.ndarray) -> None:
+    """Add what `_multiply_panel` left in the room, and the bias."""
     entry = store.table[matrix]
-    after, targets, own = store.floats[entry[AFTER] :], store.indices[entry[FURTHER] :], out[: entry[OUTPUTS]]
-    for i in range(len(own)):
-        own[i] = wide[i] * after[i]
-    further, scales = wide[len(own) : entry[ROWS]], after[len(own) :]
+    targets, own, direct = store.indices[entry[FURTHER] :], out[: entry[OUTPUTS]], entry[OUTPUTS] // PANEL * PANEL
+    rows.copy(wide[direct : len(own)], own[direct:])
+    further = wide[len(own) : entry[ROWS]]
     for i in range(len(further)):
-        own[np.uint32(targets[i])] += further[i] * scales[i]
+        own[np.uint32(targets[i])] += further[i]
     if entry[BIAS] != ABSENT:
         rows.add(store.floats[entry[BIAS] :], own)
+
+
+@bare_kernel
+def _start(store: Store, first: int, slot: int) -> int:
+    """Where a matrix's outputs begin, after those of the matrices from `first`."""
+    start = 0
+    for earlier in range(first, first + slot):
+        start += store.table[earlier, OUTPUTS]
+    return start
 
 
 @bare_kernel
@@ -170,13 +202,10 @@ def multiply(
             slot, panel = 0, index
             while panel >= store.table[first + slot, PANELS]:
                 slot, panel = slot + 1, panel - store.table[first + slot, PANELS]
-            _multiply_panel(store, first + slot, panel, room, slot, tokens, worker)
+            _multiply_panel(store, first + slot, panel, room, slot, worker, out[:tokens], _start(store, first, slot))
     while take(team, worker, count * tokens):
-        item = taken(team, worker)
-        (token, slot), start = divmod(item, count), 0
-        for earlier in range(slot):
-            start += store.table[first + earlier, OUTPUTS]
-        _finish(store, first + slot, room.products[slot, token], out[token][start:])
+        token, slot = divmod(taken(team, worker), count)
+        _finish(store, first + slot, room.products[slot, token], out[token][_start(store, first, slot) :])
 
 
 @parallel_kernel

@@ -89,10 +89,7 @@ def hadamard_in_place(values: np.ndarray, block: int, spare: np.ndarray) -> None
 
 
 @bare_kernel
-def round_to_integers(values: np.ndarray, limit: int, out: np.ndarray) -> float:
-    """out × the returned step ≈ values, with the largest magnitude at `limit`."""
-    step = largest_magnitude(values) / f32(limit)
-    inverse = f32(1) / step
+def round_to_steps(values: np.ndarray, step: float, out: np.ndarray) -> None:
+    inverse = min(f32(1) / step, f32(3e38))  # without the bound, LLVM divides in the loop
     for i in range(len(values)):
         out[i] = np.int32(np.rint(values[i] * inverse))
-    return step

@@ -29,10 +29,11 @@ class Room(NamedTuple):
     opens: np.ndarray  # [tokens]: whether each begins its sequence, which the caller says
     inputs: np.ndarray  # [matrices, terms, tokens, columns]
     steps: np.ndarray  # [matrices, terms, tokens]
-    input_sums: np.ndarray  # the same
+    surpluses: np.ndarray  # [matrices, terms, tokens, 2]: in each total of the token alone, and in a tile
     products: np.ndarray  # [matrices, tokens, rows]
     spare: np.ndarray  # [workers, 2, columns]
     digits: np.ndarray  # [workers, a decoded panel]
+    starts: np.ndarray  # [workers, PANEL]: of a decoded panel's totals
     totals: np.ndarray  # [workers, TILE × PANEL]
 
 
@@ -45,9 +46,10 @@ def new_room(table: np.ndarray, matrices: int, terms: int, tokens: int, workers:
         np.zeros(tokens, bool),
         aligned_zeros(np.int8, matrices, terms, tokens, columns),
         aligned_zeros(np.float32, matrices, terms, tokens),
-        aligned_zeros(np.int32, matrices, terms, tokens),
+        aligned_zeros(np.int32, matrices, terms, tokens, 2),
         aligned_zeros(np.float32, matrices, tokens, rows),
         aligned_zeros(np.float32, workers, 2, columns),
         aligned_zeros(np.uint8, workers, columns * PANEL if tokens >= TILE else 0),
+        aligned_zeros(np.int32, workers, PANEL),
         aligned_zeros(np.int32, workers, TILE * PANEL),
     )
