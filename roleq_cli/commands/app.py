@@ -1,6 +1,7 @@
 """The `roleq` program. Each command imports its work only when it runs, so that all start quickly."""
 
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -51,6 +52,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors then cost far fewer page faults
     code = run(sys.argv[1:])
     if "triton" not in sys.modules:  # which would report each of its objects as a leak
         gc.freeze()  # there is no need to collect them on the way out either
