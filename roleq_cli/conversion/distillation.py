@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Dense
+from roleq_cli.conversion.recipes import Recipe
 from roleq_cli.conversion.sensitivity import LOGIT_ROWS, backward_through_head
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.errors import RoleqError
@@ -82,17 +83,17 @@ def _parameters(job: Job) -> list[dict[str, object]]:
     ]
 
 
-def _rate(job: Job, lessons: Lessons) -> float:
+def _rate(recipe: Recipe, divergence: float) -> float:
     """The scales lie about the root of the divergence from their best, and larger steps only add noise."""
-    recipe = job.recipe
     if not recipe.full_rate_divergence:
         return recipe.rate
-    return recipe.rate * min(mean_divergence(job, lessons[:2]) / recipe.full_rate_divergence, 1.0) ** 0.5
+    return recipe.rate * min(divergence / recipe.full_rate_divergence, 1.0) ** 0.5
 
 
-def distill(job: Job, lessons: Lessons) -> None:
+def distill(job: Job, lessons: Lessons, divergence: float) -> None:
+    """For a student that starts at this divergence."""
     recipe, work, generator = job.recipe, job.work, job.generator("distillation")
-    rate = _rate(job, lessons)
+    rate = _rate(recipe, divergence)
     optimiser = torch.optim.Adam(_parameters(job), betas=_BETAS, eps=1e-10, foreach=True)
     parameters: list[nn.Parameter] = [p for group in optimiser.param_groups for p in group["params"]]
     epochs = -(-recipe.steps * recipe.step_windows // len(lessons.text))
@@ -120,7 +121,7 @@ def distill(job: Job, lessons: Lessons) -> None:
     del saved  # Windows cannot replace a file that is mapped
 
     recent: list[float] = []
-    job.progress(Step("distilling", done, recipe.steps))
+    job.progress(Step("distilling", done, recipe.steps, f"held-out KL divergence {divergence:.4f} before distillation"))
     while done < recipe.steps:
         share = min((done + 1) / (_WARM_UP_SHARE * recipe.steps), 1 - done / recipe.steps)
         for group in optimiser.param_groups:

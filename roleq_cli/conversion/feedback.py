@@ -32,8 +32,12 @@ class Curvature:
         hessian.diagonal().add_(damping * hessian.diagonal().mean())
         order = (hessian.diagonal() * noise).argsort(descending=True, stable=True)
         backward = order.flip(0)
-        lower, failure = torch.linalg.cholesky_ex(hessian[backward[:, None], backward])
+        lower, failure = torch.linalg.cholesky_ex(hessian[backward].index_select(1, backward).T)
         return None if failure else Curvature(hessian, order, lower.flip(0, 1))
+
+    def shares(self) -> Tensor:
+        """[k, j]: how much of the k-th error the j-th makes up for."""
+        return (self.factor / self.factor.diagonal()).triu_(1)
 
     def solve(self, right: Tensor) -> Tensor:
         """H⁻¹ · right."""
@@ -92,13 +96,13 @@ def round_matrix(weight: Tensor, curvature: Curvature | None, axis: Axis, depths
     errors = weight.T[order].contiguous()  # a column's weights until it is rounded, and then its error
     trits = np.zeros((len(order), int(depths.max()), len(weight)), np.int8)
     rounded = np.empty(len(weight), units.scales.dtype)
+    shares = curvature.shares() if curvature else None
     for start in range(0, len(order), BATCH_COLUMNS):
         batch = slice(start, start + BATCH_COLUMNS)
         values, own, within = errors[batch].clone(), errors[batch].cpu(), None
-        if curvature:
-            shares = curvature.factor[: batch.stop, batch] / curvature.factor.diagonal()[batch]
-            values.addmm_(shares[:start].T, errors[:start])
-            within = shares[start:].T.contiguous().cpu()
+        if shares is not None:
+            values.addmm_(shares[:start, batch].T, errors[:start])
+            within = shares[batch, batch].T.contiguous().cpu()
         values = values.cpu()
         targets, left = values.numpy(), own.numpy()
         for place, column in enumerate(order[batch].tolist()):

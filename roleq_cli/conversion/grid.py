@@ -17,6 +17,7 @@ from roleq_cli.ternary.workers import runs
 TILE = 128
 _GAUSSIAN_STEPS = (1.224, 0.534, 0.217, 0.085)  # the best for 1 to 4 planes, in standard deviations
 _WIDENINGS = (1.0, 1.5, 2.5)  # for units with heavier tails
+_HEADROOM = 1.07  # the errors that are fed back spread the values, and would be clipped
 _TINY = 1e-30
 
 
@@ -43,11 +44,6 @@ def _fit_steps(units: Tensor, depths: Tensor, cross: bool) -> tuple[Tensor, Tens
     steps, kept = torch.stack(fits, dim=1)
     best = steps.gather(0, kept.argmax(0, keepdim=True))[0].clamp_min(_TINY)
     return torch.stack((best, highest)), torch.stack((other, torch.ones_like(other)))
-
-
-def _shares(curvature: Curvature) -> Tensor:
-    """[k, j]: how much of the k-th error the j-th makes up for."""
-    return (curvature.factor / curvature.factor.diagonal()).triu_(1)
 
 
 def _sweep(errors: Tensor, by_column: Tensor | None, by_row: Tensor | None, columns: Tensor, rows: Tensor) -> Tensor:
@@ -90,6 +86,8 @@ def round_to_grid(
     """Round float32 `[out, in]` weights. No error is fed back along a side that has no curvature."""
     by_rows, depths = axis is Axis.ROW, depths.to(weight.device)
     own, other = _fit_steps(weight if by_rows else weight.T, depths, cross)
+    if inputs:
+        own[0, own[0] > _TINY] *= _HEADROOM
     rows, columns = (own, other) if by_rows else (other, own)
     row_order, column_order = (
         side.order if side else torch.arange(length, device=weight.device)
@@ -97,8 +95,8 @@ def round_to_grid(
     )
     levels = _sweep(
         weight[row_order].T[column_order].contiguous(),
-        _shares(inputs) if inputs else None,
-        _shares(outputs).cpu() if outputs else None,
+        inputs.shares() if inputs else None,
+        outputs.shares().cpu() if outputs else None,
         columns[:, column_order].cpu(),
         rows[:, row_order].cpu(),
     )

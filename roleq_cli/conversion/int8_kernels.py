@@ -14,7 +14,7 @@ def round_rows(
     scaled = np.empty(len(scales), np.float32)
     bits = scaled.view(np.uint32)
     for row in range(len(values)):
-        line, rounded, largest = values[row], out[row], np.uint32(1 << 24)
+        line, rounded, largest = values[row], out[row], np.uint32(1 << 28)
         for i in range(len(line)):
             scaled[i] = line[i] * scales[i]
         for i in range(len(line)):  # a maximum of integers runs in vector lanes, and one of floats does not
@@ -45,3 +45,33 @@ def rescale_rows(
             other = partner[row]
             for i in range(len(line)):
                 dots[i] += scaled[i] * other[i]
+
+
+@summing_kernel
+def round_columns(
+    values: np.ndarray, shares: np.ndarray, means: np.ndarray, out: np.ndarray, steps: np.ndarray
+) -> None:
+    """out · steps ≈ values · shares − means, with a share for each row and a step for each column."""
+    largest, scaled = np.full(len(means), 1 << 28, np.uint32), np.empty(len(means), np.float32)
+    bits = scaled.view(np.uint32)
+    for row in range(len(values)):
+        line, share = values[row], shares[row]
+        for i in range(len(line)):
+            scaled[i] = line[i] * share - means[i]
+        for i in range(len(line)):
+            largest[i] = max(largest[i], np.uint32(bits[i] & np.uint32(0x7FFFFFFF)))
+    steps[:] = largest.view(np.float32) / np.float32(127)
+    inverses = np.float32(1) / steps
+    for row in range(len(values)):
+        line, share, rounded = values[row], shares[row], out[row]
+        for i in range(len(line)):
+            rounded[i] = np.int32(np.rint((line[i] * share - means[i]) * inverses[i]))
+
+
+@summing_kernel
+def add_rescaled(sums: np.ndarray, row_steps: np.ndarray, column_steps: np.ndarray, totals: np.ndarray) -> None:
+    """The last columns of totals += sums · both steps."""
+    for row in range(len(sums)):
+        line, step, total = sums[row], row_steps[row], totals[row, totals.shape[1] - sums.shape[1] :]
+        for i in range(len(line)):
+            total[i] += np.float32(line[i]) * step * column_steps[i]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from roleq_cli.conversion.job import Job
-from roleq_cli.conversion.own_text import chat_opening
+from roleq_cli.conversion.own_text import chat_opening, token_count
 
 OPENING_TOKENS = 4
 _EVENNESS = 0.75  # at 1, a rare token would begin as many as a common one
@@ -28,7 +28,6 @@ def opening_batches(job: Job, text: Tensor, tokenizer: Any) -> list[Tensor]:
     pieces, generator = text.unfold(1, OPENING_TOKENS, 1).flatten(0, 1), job.generator("openings")
     count = min(job.recipe.openings, len(pieces) // (4 * OPENING_TOKENS) + 1)  # at most a fifth of all the tokens
     openings = pieces[(pieces[:, 0].bincount()[pieces[:, 0]] ** -_EVENNESS).multinomial(count, generator=generator)]
-    rows = job.network.config.vocab_size
-    openings[1::_ONE_UNSEEN_IN, 0].random_(min(len(tokenizer or range(rows)), rows), generator=generator)
+    openings[1::_ONE_UNSEEN_IN, 0].random_(token_count(job, tokenizer), generator=generator)
     openings[::_ONE_CHAT_IN, : len(chat)] = torch.tensor(chat)
     return list(openings.split(text.shape[1]))

@@ -36,6 +36,12 @@ def chat_opening(tokenizer: Any, label: str) -> list[int]:
     return tokenizer(text.partition(_MARK)[0], add_special_tokens=False).input_ids
 
 
+def token_count(job: Job, tokenizer: Any) -> int:
+    """An embedding may have spare rows, which were never trained."""
+    rows = job.network.config.vocab_size
+    return min(len(tokenizer), rows) if tokenizer else rows
+
+
 def _sample(job: Job, openings: list[list[int]], first: int, total: int) -> Tensors:
     """Continue each opening to a whole window, at temperature 1 and straight on past any stop token."""
     network, window, generator = job.network, job.recipe.window, job.generator(f"text {first}")
@@ -54,10 +60,8 @@ def _sample(job: Job, openings: list[list[int]], first: int, total: int) -> Tens
 def write_calibration(job: Job, teacher: Teacher, tokenizer: Any) -> Tensor:
     """Windows [n, tokens]. Plain ones begin with a random token, so that their subjects differ."""
     recipe, anatomy = job.recipe, job.original.anatomy
-    total, vocabulary = recipe.text_windows + recipe.held_out_windows, anatomy.shapes[anatomy.embedding][0]
-    starts = torch.randint(
-        min(len(tokenizer or range(vocabulary)), vocabulary), (total,), generator=job.generator("starts")
-    )
+    total = recipe.text_windows + recipe.held_out_windows
+    starts = torch.randint(token_count(job, tokenizer), (total,), generator=job.generator("starts"))
     plain, chat = opening_tokens(tokenizer) if tokenizer else [], chat_opening(tokenizer, job.original.source.label)
     chat = chat if len(chat) <= recipe.window // 2 else []
     openings = [chat if chat and row % 2 else [*plain, start] for row, start in enumerate(starts.tolist())]

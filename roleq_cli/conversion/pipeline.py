@@ -47,6 +47,7 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
     states = quantize_blocks(job, teacher, text, calibrating, openings, depths)
     lessons = Lessons(text, states, Dense(teacher.ends()[1].to(job.network.arithmetic.dtype), job.network.arithmetic))
     if recipe.runs(Stage.DISTILLATION):
-        distill(job, lessons[calibrating if recipe.fresh_lessons else 0 : training])
+        first = calibrating if recipe.fresh_lessons else 0
+        distill(job, lessons[first:training], mean_divergence(job, lessons[training:]))
     round_as_stored(job)
     return Student(ends, mean_divergence(job, lessons[training:]))

@@ -55,8 +55,7 @@ class Recipe:
     ranking_windows: int = 128
     feedback_windows: int = 512
     damping: float = 0.01  # of the Hessian's mean diagonal
-    output_damping: float = 0.3  # the same for the Hessian of the outputs
-    ridge: float = 0.0  # drift correction is damped by at least this × inputs / tokens
+    ridge: float = 0.0  # each channel is damped further by this × channels / tokens of its own energy
     openings: int = 0  # short sequences beside the windows, for the sake of their first tokens
     steps: int = 400
     step_windows: int = 8

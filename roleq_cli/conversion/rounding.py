@@ -33,21 +33,11 @@ def _input_curvature(job: Job, site: Site, hessian: Hessian, noise: Tensor | flo
     """None if no token reached the matrix."""
     if hessian.is_empty:
         return None
-    matrix = hessian.matrix()
+    matrix = hessian.matrix(job.recipe.ridge, job.network.slots[site].hadamard)
     for attempt in range(hessian.is_singular, _ATTEMPTS):
         if curvature := Curvature.of(matrix, job.recipe.damping * _MORE_DAMPING**attempt, noise):
             return curvature
     raise RoleqError(f"{job.original.source.label}: the inputs of {site.name!r} are not finite.")
-
-
-def _correction(job: Job, hessian: Hessian, curvature: Curvature | None) -> Tensor | None:
-    """The map from a matrix's inputs to the drift that they predict."""
-    if curvature is None or not hessian.drift.numel():
-        return None
-    # With few tokens for each input, most of what a fit finds in the drift is chance.
-    if (ridge := job.recipe.ridge * len(hessian.drift) / hessian.different_tokens) > job.recipe.damping:
-        curvature = Curvature.of(hessian.matrix(), ridge) or curvature
-    return curvature.solve(hessian.drift).T
 
 
 def _codes(job: Job, site: Site, weight: Tensor, curvature: Curvature | None, depths: Tensor) -> Codes:
@@ -58,7 +48,7 @@ def _codes(job: Job, site: Site, weight: Tensor, curvature: Curvature | None, de
     else:
         if job.plan.shapes_outputs(site):  # None again if no gradient reached it
             outputs = Curvature.of(
-                output_hessian(job, site), recipe.output_damping, _noise(job, site, Axis.ROW, weight, depths)
+                output_hessian(job, site), recipe.damping, _noise(job, site, Axis.ROW, weight, depths)
             )
         rounding = round_to_grid(weight, inputs, outputs, axis, depths, job.plan.has_cross_scales(site))
     if curvature and not outputs and axis is Axis.ROW and recipe.runs(Stage.REFIT):
@@ -72,7 +62,8 @@ def _own_codes(
     floats, first = {site: weights[site].to(job.team.device).float() for site in sites}, sites[0]
     noise = _noise(job, first, Axis.COLUMN, floats[first], depths[first]) if first.role is Role.WRITER else 1.0
     curvature = _input_curvature(job, first, hessian, noise)
-    if (correction := _correction(job, hessian, curvature)) is not None:
+    if curvature and hessian.drift.numel():
+        correction = curvature.solve(hessian.drift).T  # from a matrix's inputs to the drift that they predict
         # A reader's drift is that of its inputs, and a writer's that of its outputs.
         floats = {site: w + (w @ correction if site.role is Role.READER else correction) for site, w in floats.items()}
     return {site: _codes(job, site, weight, curvature, depths[site]) for site, weight in floats.items()}

@@ -31,9 +31,9 @@ def backward_through_head(states: Tensor, gradient_of: Callable[[Tensor, slice],
     states.backward(torch.cat([gradient_of(states[run].detach().requires_grad_(), run) for run in rows]))
 
 
-def _share_left(hessian: Hessian | None, damping: float) -> float:
+def _share_left(hessian: Hessian | None, damping: float, ridge: float = 0.0) -> float:
     """About how much of the loss error feedback along this side leaves: the mean pivot over the mean diagonal."""
-    if hessian is None or not (curvature := Curvature.of(hessian.matrix(), damping)):
+    if hessian is None or not (curvature := Curvature.of(hessian.matrix(ridge), damping)):
         return 1.0
     return float(curvature.factor.diagonal().square().mean() / curvature.hessian.diagonal().mean())
 
@@ -75,7 +75,7 @@ class _Statistics:
         errors = fitted.to(self.information.device).sub_(weight.to(self.information.device)).square_()
         if self.inputs:
             recipe = self._job.recipe
-            errors *= _share_left(self.inputs, recipe.damping) * _share_left(self.outputs, recipe.output_damping)
+            errors *= _share_left(self.inputs, recipe.damping) * _share_left(self.outputs, recipe.damping, recipe.ridge)
         return errors.mul_(self.information).sum(1 if axis is Axis.ROW else 0).cpu()
 
 
@@ -110,7 +110,7 @@ def _backward(job: Job, teacher: Teacher, half: Half, gradients: list[Tensor]) -
     for site, own in statistics.items():
         own.finish()
         if own.outputs:
-            job.work.save_common(f"outputs.{site.path}", {"hessian": own.outputs.matrix().bfloat16()})
+            job.work.save_common(f"outputs.{site.path}", {"hessian": own.outputs.matrix(job.recipe.ridge).bfloat16()})
     return {site.path: own.scores(weights[site]) for site, own in statistics.items()}
 
 

@@ -21,6 +21,7 @@ from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.saving import save_model
 from roleq_cli.conversion.sensitivity import measure_sensitivity, output_hessian
 from roleq_cli.ternary.definition import plain_fit
+from roleq_cli.ternary.hadamard import sylvester
 from roleq_cli.ternary.roles import Axis
 from tests.conversions import ALONE, BEST, EXACT, PAPER, float32_job, logits_of
 from tests.tiny_models import FAMILIES, relative_difference, save_tiny_model, some_tokens, stock_logits
@@ -160,14 +161,35 @@ def test_refitted_scales_solve_the_weighted_least_squares():
         torch.testing.assert_close(scales[:depth, row], best, atol=1e-5, rtol=0)
 
 
-def test_the_hessian_is_the_inputs_gram_matrix_but_no_token_dominates():
-    inputs, hessian = torch.randn(900, 700), Hessian(700, EXACT)
-    for part in inputs.split(450):
-        hessian.add(part)
-    torch.testing.assert_close(hessian.matrix(), inputs.T @ inputs, atol=1e-3, rtol=1e-4)
-    assert not hessian.finish(ALONE).is_singular
-    hessian.add(torch.cat((inputs, 1e4 * inputs[:1])))
-    assert hessian.matrix().trace() < 2.2 * inputs.square().sum()
+def summed(parts, arithmetic=EXACT, drifts=None):
+    hessian = Hessian(parts[0].shape[1], arithmetic, drifts[0].shape[1] if drifts else 0)
+    for index, part in enumerate(parts):
+        hessian.add(part, drifts[index] if drifts else None)
+    return hessian.finish(ALONE)
+
+
+@pytest.mark.parametrize(("arithmetic", "tolerance"), [(EXACT, 1e-3), (Arithmetic(EXACT.device, int8=True), 3e-3)])
+def test_the_hessian_is_the_inputs_gram_matrix(arithmetic, tolerance):
+    inputs, drift = (torch.randn(900, 700) + 5) * torch.logspace(-3, 0, 700), torch.randn(900, 30) + 1
+    hessian, sizes = summed(inputs.split(450), arithmetic, drift.split(450)), inputs.std(0) * 30
+    assert ((hessian.matrix() - inputs.T @ inputs) / sizes.outer(sizes)).abs().max() < tolerance
+    assert ((hessian.drift - inputs.T @ drift) / sizes[:, None] / 30).abs().max() < tolerance
+    assert not hessian.is_singular
+
+
+def test_no_token_dominates_a_hessian():
+    inputs = torch.randn(900, 70)
+    assert summed([torch.cat((inputs, 1e4 * inputs[:1]))]).matrix().trace() < 1.1 * inputs.square().sum()
+
+
+@pytest.mark.parametrize("block", [0, 8])
+def test_the_ridge_raises_each_channels_own_energy_before_the_hadamard(block):
+    inputs = torch.randn(96, 24) * torch.logspace(-1, 0, 24)
+    mixing = torch.block_diag(*[torch.from_numpy(sylvester(8)).float()] * 3) if block else torch.eye(24)
+    expected = inputs.T @ inputs + 2 * 24 / 96 * inputs.square().sum(0).diag()
+    torch.testing.assert_close(
+        summed([inputs @ mixing]).matrix(2, block), mixing @ expected @ mixing, atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("axis", Axis)
@@ -212,4 +234,5 @@ def test_scores_are_the_fisher_weighted_errors_that_stock_transformers_gives(tmp
     weighted = (slopes[0] * seen["inputs"].norm(dim=1, keepdim=True)).detach()
     weighted *= (8 * weighted.norm(dim=1).median() / weighted.norm(dim=1, keepdim=True)).clamp(max=1)
     site = next(site for site in job.network.slots if site.path == path)
-    assert relative_difference(output_hessian(job, site), weighted.T @ weighted) < 0.01
+    ridge = BEST.ridge * weighted.shape[1] / len(weighted) * weighted.square().sum(0).diag()
+    assert relative_difference(output_hessian(job, site), weighted.T @ weighted + ridge) < 0.01
