@@ -9,20 +9,43 @@ import tempfile
 from pathlib import Path
 
 import torch
+from gguf import GGUFReader, dequantize
+from torch import nn
 from transformers import AutoTokenizer
 
+from roleq_cli.checkpoint.dense_reader import float_values
 from roleq_cli.checkpoint.sources import open_source
+from roleq_cli.evaluation.scoring import predict, score
 from roleq_cli.runtime.loading import load_dense
+from tests.benchmarks.conversion import QUESTIONS
 from tests.benchmarks.harness import ROLEQ, median_run, peer, record, target
 from tests.gguf_export.test_tokens import TEXTS
 from tests.llama_cpp import log_chances, run_llama, token_ids
 
-QUESTION = "What is the capital of France?"
+
+def cost_of_ends(model, dense, exported, windows):
+    """How much the rounding of the embedding and the head alone raises the perplexity. Changes `dense`."""
+
+    def perplexity():
+        return score(predict(dense, windows, lambda done: None), None).perplexity
+
+    tensors, width = {tensor.name: tensor for tensor in GGUFReader(exported).tensors}, dense.config.hidden_size
+    embedding, head = (
+        torch.from_numpy(dequantize(tensors[name].data, tensors[name].tensor_type)[:, :width])
+        for name in ("token_embd.weight", "output.weight")
+    )
+    before, packed = perplexity(), open_source(model).packed
+    if packed.rotation_tensor:  # which the unpacked model has undone, and the exported head has taken in
+        rotation = torch.from_numpy(float_values(packed.rotation_tensor))
+        embedding, head = embedding @ rotation.T, head @ rotation.T
+        dense.model.norm.weight.data.fill_(1)
+    dense.model.embed_tokens.weight, dense.lm_head.weight = nn.Parameter(embedding), nn.Parameter(head)
+    return target(perplexity() / before - 1, at_most=0.01)
 
 
 def in_llama_cpp(model, exported, text, context, windows):
     tokenizer = AutoTokenizer.from_pretrained(model)
-    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "Paris."}]
+    turns = [{"role": "user", "content": QUESTIONS[0]}, {"role": "assistant", "content": "Paris."}]
     samples = TEXTS | {"chat": tokenizer.apply_chat_template(turns, tokenize=False), "WikiText-2": text}
     figures = {"same_ids": {kind: token_ids(exported, s) == tokenizer(s).input_ids for kind, s in samples.items()}}
     tokens, theirs = map(torch.from_numpy, log_chances(exported, text, context, windows))
@@ -33,8 +56,9 @@ def in_llama_cpp(model, exported, text, context, windows):
     unpacked, found = (math.exp(-side.gather(2, labels).mean()) for side in (ours, theirs))
     figures |= {"scored_tokens": labels.numel(), "perplexity_unpacked": unpacked, "perplexity": found}
     figures["difference"] = target(abs(found / unpacked - 1), at_most=0.02)
+    figures["cost of the ends"] = cost_of_ends(model, dense, exported, tokens.long())
     chat = ("--jinja", "-cnv", "-st", "--no-display-prompt", "--seed", 42, "-t", 2, "-c", 1024, "-n", 500)
-    figures["answer"] = run_llama("llama-completion", exported, *chat, "-p", QUESTION).strip()
+    figures["answers"] = {q: run_llama("llama-completion", exported, *chat, "-p", q).strip() for q in QUESTIONS[:3]}
     return figures
 
 

@@ -177,7 +177,7 @@ def main():
             while time.process_time() < end:
                 refusals.append(is_refused(reader, len(refusals)))
         figures[reader.__name__] = {"seconds": seconds, "inputs": len(refusals), "refused": sum(refusals)}
-    record("fuzzing", figures, seeds="one for each input, from 0")
+        record("fuzzing", figures, seeds="one for each input, from 0")
 
 
 if __name__ == "__main__":
