@@ -12,6 +12,10 @@ class BadFileError(RoleqError):
     """A file can be read, but is damaged or is not what it should be."""
 
 
+class PromptError(RoleqError):
+    """One prompt cannot be answered, though the model can go on with another."""
+
+
 class MissingRolesError(RoleqError):
     """Some matrices have no role. `starter` is a roles file that lists them."""
 
@@ -39,6 +43,10 @@ def os_errors(path: object) -> Iterator[None]:
         raise RoleqError(f"{error.filename or path}: {error.strerror or error}.") from error
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 @contextmanager
 def library_errors(subject: str) -> Iterator[None]:
     """Libraries such as transformers raise errors of every kind for a file that they cannot use."""
@@ -47,4 +55,4 @@ def library_errors(subject: str) -> Iterator[None]:
     except (RoleqError, MemoryError):
         raise
     except Exception as error:
-        raise RoleqError(f"{subject}: {' '.join(str(error).split())[:300] or type(error).__name__}") from error
+        raise RoleqError(f"{subject}: {one_line(error)}") from error

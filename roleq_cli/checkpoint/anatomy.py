@@ -24,6 +24,10 @@ class Site:
     role: Role
     shape: tuple[int, int]  # [out, in], however it is stored
 
+    @property
+    def weights(self) -> int:
+        return self.shape[0] * self.shape[1]
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -84,6 +88,22 @@ class Anatomy:
     def ends(self) -> list[str]:
         """The embedding, and the head unless it is tied."""
         return list(dict.fromkeys((self.embedding, self.head)))
+
+    @property
+    def is_tied(self) -> bool:
+        return self.head == self.embedding
+
+    @property
+    def final_norm(self) -> str:
+        return self.path(self.architecture.final_norm)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.shapes[self.embedding][0]
+
+    @property
+    def block_weights(self) -> int:
+        return sum(site.weights for site in self.sites)
 
     @property
     def width(self) -> int:

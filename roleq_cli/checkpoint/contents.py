@@ -7,7 +7,8 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from roleq_cli.checkpoint.headers import compact_json, is_counts, is_text, is_text_map, parse_object
+from roleq_cli.checkpoint.headers import is_counts
+from roleq_cli.checkpoint.json_text import compact_json, is_text, is_text_map, parse_object
 from roleq_cli.checkpoint.tensors import DTYPE_OF, FLOAT_NAMES, TensorSpec, dense_type
 from roleq_cli.choices import Choice
 from roleq_cli.errors import BadFileError

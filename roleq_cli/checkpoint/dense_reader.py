@@ -12,14 +12,13 @@ from roleq_cli.checkpoint.tensors import DTYPE_OF, Tensor, TensorSpec, dense_typ
 from roleq_cli.errors import about
 from roleq_cli.ternary.expanding import dense_keys, rounded, row_runs
 from roleq_cli.ternary.float_types import FloatType
-from roleq_cli.ternary.keys import values_of
 from roleq_cli.ternary.workers import Workers
 
 
 def float_values(tensor: Tensor) -> np.ndarray:
     """A whole vector or matrix of floats."""
     weights = tensor.weights()
-    return values_of(weights.read(slice(0, weights.shape[0])), weights.float_type).reshape(tensor.shape)
+    return weights.values(slice(0, weights.shape[0])).reshape(tensor.shape)
 
 
 @dataclass(frozen=True)

@@ -64,3 +64,9 @@ def check_room(output: Path, needed: int) -> None:
     nearest = next(parent for parent in output.resolve().parents if parent.exists())
     if (free := shutil.disk_usage(nearest).free) < needed:
         raise RoleqError(f"{output}: needs {needed / 1e6:,.1f} MB of disk, and {free / 1e6:,.1f} MB are free.")
+
+
+def check_room_for_job(source: Checkpoint, output: Path, needed: int) -> None:
+    """For the output, and for the weights that are yet to be downloaded."""
+    check_room(output, needed)
+    check_room(source.path / "weights", source.missing_bytes)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
 
-from roleq_cli.checkpoint.accounting import Account
+from roleq_cli.checkpoint.accounts import Account
 from roleq_cli.checkpoint.contents import Description, Fit
 from roleq_cli.checkpoint.tensors import TensorSpec
 from roleq_cli.errors import BadFileError, about, os_errors
@@ -95,7 +95,9 @@ def _tensors(cursor: _Cursor, file_bytes: int) -> list[_BlockTensor]:
     for index in range(count):
         name, rank = cursor.text().decode(), cursor.number("I")
         shape = tuple(cursor.number("Q") for _ in range(min(rank, 4)))[::-1]
-        kind = GGMLQuantizationType(cursor.number("I"))
+        if (number := cursor.number("I")) not in GGML_QUANT_SIZES:
+            raise BadFileError(f"{name!r} has the type {number}, which the installed gguf package does not know.")
+        kind = GGMLQuantizationType(number)
         block, block_bytes = GGML_QUANT_SIZES[kind]
         own, size = (
             weights[index] if len(weights) == count else math.prod(shape),

@@ -1,12 +1,12 @@
 """Safetensors headers. The stock library hides offsets and orders its keys at random, so they are ours."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roleq_cli.checkpoint.json_text import compact_json, is_text, is_text_map, parse_object
 from roleq_cli.checkpoint.tensors import DTYPE_BITS, Tensor, TensorSpec
 from roleq_cli.errors import BadFileError, RoleqError, about
 
@@ -56,24 +56,6 @@ def read_raw_header(path: Path) -> bytes:
         return file.read(8 + length)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("a key stands twice")
-    return found
-
-
-def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
-    """A JSON object from a file that nothing vouches for."""
-    try:
-        found = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise BadFileError(f"{what} is not valid JSON: {error}.") from None
-    if not isinstance(found, dict):
-        raise BadFileError(f"{what} is not a JSON object.")
-    return found
-
-
 def is_counts(values: object) -> bool:
     """Whether this is a short list of sizes."""
     return (
@@ -81,15 +63,6 @@ def is_counts(values: object) -> bool:
         and len(values) <= MAX_DIMENSIONS
         and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
     )
-
-
-def is_text(value: object) -> bool:
-    """JSON can spell half of a surrogate pair, which no file can hold."""
-    return isinstance(value, str) and (value.isascii() or value.encode(errors="replace").decode() == value)
-
-
-def is_text_map(value: object) -> bool:
-    return isinstance(value, dict) and all(is_text(key) and is_text(text) for key, text in value.items())
 
 
 def _tensor(name: str, entry: Any, path: Path, data_start: int) -> Tensor:
@@ -122,10 +95,6 @@ def parse_header(path: Path, raw: bytes) -> TensorFile:
         if end < size:
             raise BadFileError(f"has {size - end:,} bytes after its last tensor.")
     return TensorFile(path, len(raw), metadata, {tensor.name: tensor for tensor in tensors})
-
-
-def compact_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def place(specs: Iterable[TensorSpec]) -> dict[str, tuple[TensorSpec, int, int]]:

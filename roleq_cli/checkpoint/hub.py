@@ -1,13 +1,14 @@
 """Models on the Hugging Face Hub."""
 
+import errno
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from roleq_cli.checkpoint.headers import TensorFile
-from roleq_cli.checkpoint.model_folder import COMPANIONS, INDEX
+from roleq_cli.checkpoint.model_folder import COMPANIONS, INDEX, NEEDED_TO_RUN
 from roleq_cli.checkpoint.tensors import Tensor
 from roleq_cli.errors import RoleqError
 
@@ -35,8 +36,13 @@ def _hub_errors(model_id: str) -> Iterator[None]:
     except errors.GatedRepoError:
         raise RoleqError(f"{model_id}: is gated; accept its terms on the Hub, then run `hf auth login`.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise RoleqError(f"{model_id}: no such file or folder, and no such model on the Hub.") from None
+        advice = "if it is private, run `hf auth login`"
+        raise RoleqError(f"{model_id}: no such file or folder, and no such model on the Hub; {advice}.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise RoleqError(f"{model_id}: lacks a safetensors file on the Hub, and roleq reads no other kind.") from None
     except Exception as error:  # the client lets its transport's own errors through
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):  # of the cache
+            raise
         root = error.__cause__ or error
         cause = next(iter(str(root).strip().splitlines()), type(root).__name__)
         raise RoleqError(f"{model_id}: no such file or folder, and the Hub did not give it: {cause}") from error
@@ -45,6 +51,7 @@ def _hub_errors(model_id: str) -> Iterator[None]:
 def fetch_companions(model_id: str) -> Path:
     """The model's folder in the cache, with all that we need of it but the weights."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils import tqdm
 
     class Quiet(tqdm):
@@ -52,7 +59,12 @@ def fetch_companions(model_id: str) -> Path:
             super().__init__(*arguments, **options | {"disable": True})
 
     with _hub_errors(model_id):
-        return Path(snapshot_download(model_id, allow_patterns=[*COMPANIONS, INDEX], tqdm_class=Quiet))
+        try:
+            return Path(snapshot_download(model_id, allow_patterns=[*COMPANIONS, INDEX], tqdm_class=Quiet))
+        except LocalEntryNotFoundError as offline:  # transformers caches a model without its card and licence
+            with suppress(LocalEntryNotFoundError):
+                return Path(snapshot_download(model_id, allow_patterns=[*NEEDED_TO_RUN, INDEX], local_files_only=True))
+            raise offline
 
 
 def fetch_weights(model_id: str, folder: Path, shards: Iterable[str]) -> None:

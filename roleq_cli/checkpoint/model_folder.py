@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from roleq_cli.checkpoint.headers import is_text_map, parse_object
+from roleq_cli.checkpoint.json_text import is_text_map, parse_object
 from roleq_cli.errors import BadFileError, RoleqError, about
 
 WEIGHTS = "model.safetensors"
@@ -15,7 +15,7 @@ CONFIG = "config.json"
 QUANT_METHOD = "roleq"
 MAX_JSON_BYTES = 100_000_000
 
-COMPANIONS = (
+NEEDED_TO_RUN = (
     CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
@@ -30,11 +30,8 @@ COMPANIONS = (
     "sentencepiece*.model",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
-    "README*",
-    "LICEN[CS]E*",
-    "NOTICE*",
-    "USE_POLICY*",
 )
+COMPANIONS = (*NEEDED_TO_RUN, "README*", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 
 
 def read_json(path: Path) -> dict[str, Any]:

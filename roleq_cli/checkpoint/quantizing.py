@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from roleq_cli.checkpoint.accounting import Account, planned_account
-from roleq_cli.checkpoint.destinations import check_output, check_room, note_if_taken, output_path
+from roleq_cli.checkpoint.accounts import Account, planned_account
+from roleq_cli.checkpoint.destinations import check_output, check_room, check_room_for_job, note_if_taken, output_path
 from roleq_cli.checkpoint.model_folder import WEIGHTS, copy_companions, marked_as_packed
 from roleq_cli.checkpoint.packed_file import PackedWriter
 from roleq_cli.checkpoint.planning import Plan, Settings, plan_quantization, refuse_unused_rules, rules_in_use
@@ -85,8 +85,9 @@ def _quantize_one(source: Checkpoint, output: Path, run: _Run) -> Quantization:
     if run.dry_run:
         note_if_taken(output, run.force, run.progress)
     else:
-        if not all(file.path.exists() for file in source.files):  # all else is checked before a download
+        if source.missing_bytes:  # all else is checked before a download
             check_output(output, run.inputs, folder=True, force=run.force)
+            check_room_for_job(source, output, plan.header.file_bytes)
             plan = plan_quantization(open_source(source.label), run.settings, silent)
         with staged(output, run.inputs, folder=source.is_folder, force=run.force) as stage:
             check_room(output, plan.header.file_bytes)

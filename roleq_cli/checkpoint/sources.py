@@ -46,6 +46,11 @@ class Checkpoint:
         return sum(file.size for file in self.files)
 
     @property
+    def missing_bytes(self) -> int:
+        """Those that are yet to be downloaded."""
+        return sum(file.size for file in self.files if not file.path.exists())
+
+    @property
     def model_type(self) -> str | None:
         return str(self.config["model_type"]) if self.config and "model_type" in self.config else None
 

@@ -94,8 +94,13 @@ def _tidy(work: Path, target: Path) -> None:
 
 
 @contextmanager
-def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -> Iterator[Staging]:
-    """Give a place to build the output, and move it to `output` if the block ends well."""
+def staged(
+    output: Path, inputs: Sequence[Path], *, folder: bool, force: bool, owns_state: bool = False
+) -> Iterator[Staging]:
+    """Give a place to build the output, and move it to `output` if the block ends well.
+
+    Unless the job `owns_state`, what an interrupted long job saved is left for it to resume.
+    """
     with os_errors(output):
         target, work = output.resolve(), _work_folder(output)
         if any(path.resolve().is_relative_to(work) for path in inputs):
@@ -120,6 +125,7 @@ def staged(output: Path, inputs: Sequence[Path], *, folder: bool, force: bool) -
                     target.rename(work / _OLD)
                 new.replace(target)
                 sync(target.parent)
-                shutil.rmtree(work / _STATE, ignore_errors=True)  # Windows keeps files that are still mapped
+                if owns_state:
+                    shutil.rmtree(work / _STATE, ignore_errors=True)  # Windows keeps files that are still mapped
             finally:
                 _tidy(work, target)

@@ -21,6 +21,7 @@ def account(
     """Show where every byte of a checkpoint goes."""
     with reporting(as_json, files=[], total=None) as outcome:
         from roleq_cli.checkpoint import accounting
+        from roleq_cli.checkpoint.accounts import total_account
         from roleq_cli.commands import account_views as views
 
         sources: list[str | Path] = []
@@ -34,7 +35,7 @@ def account(
                 accounts.append(accounting.account(source))
         if not accounts:
             return
-        total = accounting.total_account(accounts)
+        total = total_account(accounts)
         if not outcome.wants_text():
             outcome.document["files"] = [{"path": one.path} | views.account_json(one) for one in accounts]
             outcome.document["total"] = views.total_json(total)

@@ -8,7 +8,7 @@ from roleq_cli.commands.terminal import figure, show, show_table
 from roleq_cli.ternary.bits import LOWER_BOUND_BITS, Bits, total_bits
 
 if TYPE_CHECKING:
-    from roleq_cli.checkpoint.accounting import Account
+    from roleq_cli.checkpoint.accounts import Account
     from roleq_cli.checkpoint.contents import Description
 
 Item = TypeVar("Item")

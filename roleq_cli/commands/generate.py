@@ -10,7 +10,7 @@ from typer import Argument, Option
 from roleq_cli.commands.options import Json, Seed, Threads
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import tell, write
-from roleq_cli.errors import RoleqError
+from roleq_cli.errors import PromptError, RoleqError
 from roleq_cli.runtime.defaults import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 
 if TYPE_CHECKING:
@@ -80,9 +80,15 @@ def generate(
             _typed_prompts() if converses else [_piped_prompt(MAX_PROMPT_CHARACTERS) if prompt is None else prompt]
         ):
             on_text = (lambda text: None) if as_json else _stream
-            reply = chat.reply(
-                text, max_tokens=max_tokens, temperature=temperature, ignore_eos=ignore_eos, on_text=on_text
-            )
+            try:
+                reply = chat.reply(
+                    text, max_tokens=max_tokens, temperature=temperature, ignore_eos=ignore_eos, on_text=on_text
+                )
+            except PromptError as error:
+                if not converses:
+                    raise
+                tell("error", error)
+                continue
             on_text("\n")
             _tell_speed(reply)
             outcome.document |= vars(reply)

@@ -35,10 +35,11 @@ class ProgressDisplay:
             self.close()
         if self._bar is None:
             from rich.console import Console
+            from rich.markup import escape
             from rich.progress import Progress
 
             self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-            self._task = self._bar.add_task(plain(step.stage), total=step.total, completed=step.done)
+            self._task = self._bar.add_task(escape(plain(step.stage)), total=step.total, completed=step.done)
             self._stage = step.stage
             self._bar.start()
         self._bar.update(self._task, completed=step.done)

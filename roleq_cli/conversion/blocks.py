@@ -17,8 +17,8 @@ from roleq_cli.conversion.hessians import Hessian, capped_shares
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Ternary
 from roleq_cli.conversion.network import Enough
-from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.conversion.rounding import round_groups
+from roleq_cli.conversion.teacher import Teacher
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.progress import Step
 from roleq_cli.ternary.workers import runs

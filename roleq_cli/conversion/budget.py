@@ -49,7 +49,7 @@ class Budget:
         least, most = (plan.full(planes) for planes in (1, MOST_PLANES if plan.recipe.runs(Stage.PLANES) else 1))
         bits = self.limit
         if self.in_bytes:
-            weights = sum(site.shape[0] * site.shape[1] for site in least)
+            weights = plan.original.anatomy.block_weights
             bits = block_bits(plan, least) + 8 * (self.limit - self.cost(plan, least)) / weights
         return min(bits, block_bits(plan, most))
 

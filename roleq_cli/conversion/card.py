@@ -6,7 +6,7 @@ from pathlib import Path
 
 from roleq_cli import __version__
 from roleq_cli.checkpoint import hub
-from roleq_cli.checkpoint.accounting import Account
+from roleq_cli.checkpoint.accounts import Account
 from roleq_cli.conversion.job import Job
 
 

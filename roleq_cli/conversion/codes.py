@@ -83,6 +83,6 @@ class Codes:
         return TernaryMatrix(replace(layout, scale_type=kind), tuple(planes), cross)
 
 
-def scale_type_for(largest: float) -> FloatType:
+def scale_type_for(*sizes: float) -> FloatType:
     """float16 is the more precise of the 16-bit types, where its range will do."""
-    return FloatType.FLOAT16 if _HALF_RANGE[0] <= largest < _HALF_RANGE[1] else FloatType.BFLOAT16
+    return FloatType.FLOAT16 if _HALF_RANGE[0] <= min(sizes) and max(sizes) < _HALF_RANGE[1] else FloatType.BFLOAT16

@@ -1,46 +1,41 @@
 """`convert`: all that comes before and after the stages."""
 
-import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
 from roleq_cli import __version__
-from roleq_cli.checkpoint.accounting import Account, is_gguf, planned_account
+from roleq_cli.checkpoint.accounting import is_gguf
+from roleq_cli.checkpoint.accounts import Account
 from roleq_cli.checkpoint.destinations import check_output, note_if_taken, output_path
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
-from roleq_cli.checkpoint.staging import Staging, staged, state_folder
+from roleq_cli.checkpoint.staging import staged, state_folder
 from roleq_cli.conversion.budget import Budget
-from roleq_cli.conversion.card import write_card
 from roleq_cli.conversion.costs import Costs, estimate
+from roleq_cli.conversion.delivery import as_exported, deliver
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.original import examine
 from roleq_cli.conversion.output_plan import OutputPlan
-from roleq_cli.conversion.pipeline import Student, run_stages
-from roleq_cli.conversion.preflight import announce, lacking_memory, missing_bytes
+from roleq_cli.conversion.pipeline import run_stages
+from roleq_cli.conversion.preflight import announce, lacking_memory
 from roleq_cli.conversion.products import Arithmetic, fastest_arithmetic
-from roleq_cli.conversion.recipes import RECIPES, Effort, Recipe, RecipeName, Stage, Target
-from roleq_cli.conversion.saving import save_model
+from roleq_cli.conversion.recipes import Effort, Recipe, RecipeName, Stage, Target
+from roleq_cli.conversion.settings import chosen_recipe
 from roleq_cli.conversion.team import join_team, worker_threads
 from roleq_cli.conversion.user_text import read_calibration
 from roleq_cli.conversion.work import Work
 from roleq_cli.errors import RoleqError, os_errors
-from roleq_cli.gguf_export.blueprint import Blueprint, blueprint_of
-from roleq_cli.gguf_export.exporting import write_gguf
-from roleq_cli.gguf_export.ternary_types import TernaryType
+from roleq_cli.gguf_export.blueprint import blueprint_of
 from roleq_cli.progress import Note, Progress, silent
 from roleq_cli.runtime.devices import torch_job
-from roleq_cli.runtime.skeleton import load_tokenizer
+from roleq_cli.runtime.stock_parts import load_tokenizer
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
 from roleq_cli.ternary.roles import AxisRule
-
-_GGUF_TYPE = TernaryType.TQ2_0  # of an output that is named NAME.gguf
 
 
 @dataclass(frozen=True)
@@ -77,37 +72,6 @@ def _identity(plan: OutputPlan, choices: tuple, text: Tensor | None) -> str:
     return digest.hexdigest()
 
 
-def _settings(recipe: Recipe, axis: AxisRule, skip: Iterable[Stage | str], target: Target) -> Recipe:
-    if target is Target.GGUF and axis is AxisRule.COLUMN:
-        raise RoleqError("--axis column cannot go with --target gguf, since llama.cpp has no column scales.")
-    skipped = frozenset(map(Stage.parse, [skip] if isinstance(skip, str) else skip))
-    return replace(recipe, axis=axis, target=target, skipped=recipe.skipped | skipped)
-
-
-def _as_exported(blueprint: Blueprint, costs: Costs) -> Costs:
-    weights = sum(site.shape[0] * site.shape[1] for site in blueprint.anatomy.sites)
-    return replace(
-        costs, file_bytes=blueprint.file_bytes(_GGUF_TYPE), block_bits=8 * blueprint.block_bytes(_GGUF_TYPE) / weights
-    )
-
-
-def _deliver(job: Job, student: Student, stage: Staging, output: Path, title: str, text_file: Path | None) -> Account:
-    """Write the model's folder, or for a GGUF file write that folder among the work and export it."""
-    if not is_gguf(output):
-        account = planned_account(output, save_model(job, student.ends, stage.path))
-        write_card(stage.path, job, title, text_file, account, student.held_out_divergence)
-        return account
-    folder = stage.state / "model"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    save_model(job, student.ends, folder)
-    export = write_gguf(open_source(folder), stage.path, output, _GGUF_TYPE, torch.get_num_threads(), job.progress)
-    job.progress(
-        Note(f"{output}: its blocks are {export.type.name}, and padding takes {export.padding_bytes:,} bytes.")
-    )
-    return export.account
-
-
 def convert(
     model: Source,
     output: Source | None = None,
@@ -117,7 +81,7 @@ def convert(
     effort: Effort | str = Effort.STANDARD,
     calibration: Source | None = None,
     recipe: Recipe | RecipeName | str = RecipeName.BEST,
-    axis: AxisRule | str = AxisRule.ROLE,
+    axis: AxisRule | str | None = None,
     skip: Iterable[Stage | str] = (),
     target: Target | str | None = None,
     dry_run: bool = False,
@@ -132,18 +96,16 @@ def convert(
     Without `calibration`, the model writes its own text. An `output` named NAME.gguf is exported too. After a
     failure or a kill, the same call resumes. Under torchrun, all workers but the first give None.
     """
-    budget, title, is_file = Budget.parse(bits, size), "custom", output is not None and is_gguf(output)
-    if not isinstance(recipe, Recipe):
-        title = f"{RecipeName.parse(recipe)}, {Effort.parse(effort)}"
-        recipe = RECIPES[RecipeName.parse(recipe), Effort.parse(effort)]
-    target = Target.parse_or_none(target) or (Target.GGUF if is_file else Target.ROLEQ)
+    budget, is_file = Budget.parse(bits, size), output is not None and is_gguf(output)
+    recipe, title = chosen_recipe(recipe, effort, axis, skip, target or (Target.GGUF if is_file else None))
+    target = recipe.target
     if is_file and target is not Target.GGUF:
         raise RoleqError(f"{output}: a GGUF file needs --target gguf.")
     if target is Target.GGUF and size is not None:
         raise RoleqError("--size cannot go with --target gguf, which has one plane and so one size.")
     if target is Target.GGUF and bits is not None:
         progress(Note("--target gguf has one plane, whatever more --bits would allow."))
-    recipe, source = _settings(recipe, AxisRule.parse(axis), skip, target), open_source(model, download=False)
+    source = open_source(model, download=False)
     text_file, output = None if calibration is None else Path(calibration), output_path(source, output, "roleq")
     inputs = [*source.inputs, *([text_file] if text_file else ())]
 
@@ -161,17 +123,18 @@ def convert(
         else:
             check_output(output, inputs, folder=not is_file, force=force)
         costs = estimate(plan, budget, network, text is None, team.size)
-        if lacking_memory(costs, team.device):
+        if lacking_memory(costs, team):
             network.arithmetic = arithmetic = replace(arithmetic, frugal=True)
             costs = estimate(plan, budget, network, text is None, team.size)
         if blueprint and is_file:
-            costs = _as_exported(blueprint, costs)
-        announce(source, costs, output, team.device, progress)
+            costs = as_exported(blueprint, costs)
+        announce(source, costs, output, team, progress)
         if dry_run:
             return Conversion(source.label, source.size, output, costs) if team.leads else None
 
-        stage = stack.enter_context(staged(output, inputs, folder=not is_file, force=force)) if team.leads else None
-        if missing_bytes(source):
+        staging = staged(output, inputs, folder=not is_file, force=force, owns_state=True)
+        stage = stack.enter_context(staging) if team.leads else None
+        if source.missing_bytes:
             plan, network = plan_conversion(open_source(model), plan.recipe, budget, arithmetic, progress)
         plan.original.check_values()
         work = Work(state_folder(output), _identity(plan, (budget, seed, team.size), text), team, progress)
@@ -180,5 +143,5 @@ def convert(
         student = run_stages(job, budget, text, tokenizer)
         if stage is None:
             return None
-        account = _deliver(job, student, stage, output, title, text_file)
+        account = deliver(job, student, stage, output, title, text_file)
     return Conversion(source.label, source.size, output, costs, account, student.held_out_divergence)

@@ -15,7 +15,7 @@ from roleq_cli.conversion.output_plan import OutputPlan
 from roleq_cli.conversion.own_text import CACHE_BYTES, cache_bytes_per_token
 from roleq_cli.conversion.products import Arithmetic
 from roleq_cli.conversion.recipes import Stage
-from roleq_cli.conversion.rotation import POOL_WEIGHTS, STEP_UNITS
+from roleq_cli.conversion.rotation_learning import POOL_WEIGHTS, STEP_UNITS
 
 _LIBRARY_BYTES = 900e6
 _PASS_OPERATIONS = 400  # the elementwise work on one activation takes as long as so many float32 operations
@@ -62,12 +62,12 @@ class _Counts:
         used = [site for branch in branches for site in (*branch.readers, branch.writer)]
         return _Counts(
             planes=bits / 1.6,
-            weights=sum(math.prod(site.shape) for site in anatomy.sites),
+            weights=anatomy.block_weights,
             end_weights=sum(math.prod(anatomy.shapes[name]) for name in anatomy.ends),
-            used_weights=sum(math.prod(site.shape) for site in used),
+            used_weights=sum(site.weights for site in used),
             activations=sum(sum(site.shape) for site in used),
             tokens=(recipe.text_windows + recipe.held_out_windows) * recipe.window,
-            feedback_tokens=min(recipe.feedback_windows, recipe.text_windows) * recipe.window
+            feedback_tokens=recipe.split(recipe.text_windows + recipe.held_out_windows)[0] * recipe.window
             + OPENING_TOKENS * recipe.openings,
             written_cache_bytes=writes_text * cache_bytes_per_token(anatomy.halves) * recipe.window,
         )
@@ -109,7 +109,7 @@ def _seconds(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic, workers:
 
 
 def _measures_sensitivity(plan: OutputPlan) -> bool:
-    return plan.recipe.runs(Stage.PLANES) or plan.recipe.feeds_back_on_both_sides
+    return plan.ranks_units or plan.recipe.feeds_back_on_both_sides
 
 
 def _stream_bytes(plan: OutputPlan, counts: _Counts) -> int:
@@ -121,7 +121,7 @@ def _memory_bytes(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic, wor
     """On the device and beside it: that of the hungriest stage, on top of what all stages hold."""
     recipe, anatomy, item = plan.recipe, plan.original.anatomy, plan.original.working_dtype.itemsize
     widest = max(anatomy.halves, key=lambda half: sum(branch.writer.shape[1] ** 2 for branch in half.branches))
-    hidden, half_weights = widest.branches[0].writer.shape[1], sum(math.prod(site.shape) for site in widest.sites)
+    hidden, half_weights = widest.branches[0].writer.shape[1], sum(site.weights for site in widest.sites)
     hessians, batch = 4 * hidden**2 * (4 + len(widest.branches)), 24 * hidden * BATCH_WINDOWS * recipe.window
     cache = min(CACHE_BYTES, counts.written_cache_bytes * counts.tokens // recipe.window)
     student = counts.weights * counts.planes + 3 * counts.activations * recipe.window * (1 + counts.planes)

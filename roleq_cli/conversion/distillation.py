@@ -1,75 +1,16 @@
-"""Stage 5: with the trits frozen, train the log-scales and norm gains on KL(teacher ‖ student)."""
-
-from dataclasses import dataclass
+"""With the trits frozen, train the log-scales and norm gains on KL(teacher ‖ student)."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from roleq_cli.conversion.divergence import Lessons, add_gradients
 from roleq_cli.conversion.job import Job
-from roleq_cli.conversion.layers import Dense
 from roleq_cli.conversion.recipes import Recipe
-from roleq_cli.conversion.sensitivity import LOGIT_ROWS, backward_through_head
 from roleq_cli.conversion.work import Tensors
-from roleq_cli.errors import RoleqError
 from roleq_cli.progress import Step
 
 _WARM_UP_SHARE = 0.05
 _BETAS = (0.9, 0.99)
-
-
-@dataclass(frozen=True)
-class Lessons:
-    """Windows of text with the teacher's final states, which its head turns into what is to be learned."""
-
-    text: Tensor
-    states: list[Tensor]
-    head: Dense
-
-    def __getitem__(self, windows: slice) -> "Lessons":
-        return Lessons(self.text[windows], self.states[windows], self.head)
-
-
-def _divergence(job: Job, lessons: Lessons, window: int, weight: float | None) -> float:
-    """A window's mean divergence. With a weight, that multiple of its gradient is added to the parameters'."""
-    network, parts = job.network, []
-    targets = lessons.states[window].to(network.arithmetic.device)
-
-    def gradient_of(states: Tensor, run: slice) -> Tensor:
-        logits = network.logits(states)
-        with torch.no_grad():
-            wanted, got = network.logits(targets[run], lessons.head).log_softmax(1), logits.log_softmax(1)
-            chances = wanted.exp()
-            parts.append(torch.dot(chances.flatten(), wanted.sub_(got).flatten()))
-            slopes = got.exp_().sub_(chances)
-        return torch.autograd.grad(logits, states, slopes)[0] * (weight / len(targets)) if weight else states
-
-    with torch.set_grad_enabled(weight is not None):
-        states = network.final_states(network.enter(lessons.text[window, None]))[0]
-        if weight:
-            backward_through_head(states, gradient_of)
-        else:
-            for start in range(0, len(states), LOGIT_ROWS):
-                gradient_of(states[start : start + LOGIT_ROWS], slice(start, start + LOGIT_ROWS))
-    divergence = torch.stack(parts).sum() / len(targets)
-    if not divergence.isfinite():
-        raise RoleqError(f"{job.original.source.label}: its outputs are not finite.")
-    return float(divergence)
-
-
-def mean_divergence(job: Job, lessons: Lessons) -> float:
-    total = sum(_divergence(job, lessons, window, None) for window in job.team.share(range(len(lessons.text))))
-    return max(job.team.total(total) / len(lessons.text), 0.0)
-
-
-def add_gradients(job: Job, lessons: Lessons, windows: list[int], parameters: list[nn.Parameter]) -> float:
-    """Give the parameters the gradient of the windows' mean divergence, which is returned. Workers share them."""
-    own = sum(_divergence(job, lessons, window, 1 / len(windows)) for window in job.team.share(windows))
-    # An expert that no token reaches has no gradient.
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    totals = job.team.sum(torch.cat(gradients)).split([len(gradient) for gradient in gradients])
-    for parameter, total in zip(parameters, totals, strict=True):
-        parameter.grad = total
-    return job.team.total(own) / len(windows)
 
 
 def _parameters(job: Job) -> list[dict[str, object]]:

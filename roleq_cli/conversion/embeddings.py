@@ -9,8 +9,8 @@ from roleq_cli.conversion.codes import scale_type_for
 from roleq_cli.conversion.feedback import Curvature
 from roleq_cli.conversion.grid import round_to_grid
 from roleq_cli.conversion.job import Job
-from roleq_cli.conversion.rotation import Teacher
 from roleq_cli.conversion.sensitivity import head_hessian
+from roleq_cli.conversion.teacher import Teacher
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.progress import Step
 from roleq_cli.ternary.bits import Layout
@@ -40,7 +40,9 @@ def _shaped_planes(job: Job, head: Tensor, layout: Layout) -> tuple[Plane, ...] 
 
 
 def _packed(job: Job, name: str, weight: Tensor) -> TernaryMatrix:
-    layout = replace(job.plan.end_layout(name), scale_type=scale_type_for(float(weight.abs().max())))
+    peaks = torch.linalg.vector_norm(weight, torch.inf, dim=1)
+    least = float(peaks.where(peaks > 0, peaks.max()).min())  # a token that was never trained can be nearly zero
+    layout = replace(job.plan.end_layout(name), scale_type=scale_type_for(float(peaks.max()), least))
 
     def compute() -> Tensors:
         job.progress(Step("packing the embeddings", 0, 1))

@@ -1,4 +1,4 @@
-"""Stage 2: error feedback (GPTQ). Columns are rounded in turn, and later ones make up for earlier errors.
+"""Error feedback (GPTQ). Columns are rounded in turn, and later ones make up for earlier errors.
 
 With H = U·D·Uᵀ and U unit upper triangular, column j is rounded from w_j + Σ_{k<j} (w_k − q_k) · U[k, j].
 That is GPTQ's update exactly, and needs one Cholesky factorisation and no inverse.

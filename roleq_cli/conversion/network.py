@@ -47,7 +47,6 @@ class Network:
         model.set_submodule(anatomy.path(anatomy.architecture.embedding), self.embedding)
         model.lm_head = nn.Identity()
         self.small: dict[str, nn.Parameter] = dict(model.named_parameters())
-        self.final_norm = anatomy.path(anatomy.architecture.final_norm)
         self._options: dict[int, dict[str, dict[str, Any]]] = {}
 
     def load_small(self, small: Tensors, rotation: Tensor | None) -> None:
@@ -57,7 +56,9 @@ class Network:
             self.small[path] = nn.Parameter(small[path].to(self.arithmetic.device, copy=True), requires_grad=False)
             setattr(self.model.get_submodule(module), name, self.small[path])
         if rotation is not None:
-            self.model.set_submodule(self.final_norm, RotatedNorm(self.model.get_submodule(self.final_norm), rotation))
+            self.model.set_submodule(
+                self.anatomy.final_norm, RotatedNorm(self.model.get_submodule(self.anatomy.final_norm), rotation)
+            )
         self.model.to(self.arithmetic.device)
 
     def load_ends(self, embedding: Tensor, head: Tensor) -> None:
@@ -127,7 +128,7 @@ class Network:
 
     def leave(self, stream: Tensor) -> Tensor:
         """The final states, which the head reads."""
-        return self.model.get_submodule(self.final_norm)(stream)
+        return self.model.get_submodule(self.anatomy.final_norm)(stream)
 
     def final_states(self, stream: Tensor) -> Tensor:
         for half in self.anatomy.halves:

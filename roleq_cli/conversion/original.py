@@ -15,8 +15,7 @@ from roleq_cli.conversion.network import Network
 from roleq_cli.conversion.products import Arithmetic
 from roleq_cli.errors import RoleqError, about, library_errors
 from roleq_cli.progress import Progress
-from roleq_cli.runtime.skeleton import model_config
-from roleq_cli.ternary.keys import values_of
+from roleq_cli.runtime.stock_parts import model_config
 
 # Older checkpoints hold masks and frequencies that transformers now computes.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -31,10 +30,6 @@ class Original:
     ties: dict[str, str]
     small: dict[str, tensors.Tensor]
     buffers: tuple[tensors.Tensor, ...]
-
-    @property
-    def is_tied(self) -> bool:
-        return self.anatomy.head == self.anatomy.embedding
 
     @property
     def working_dtype(self) -> torch.dtype:
@@ -55,8 +50,11 @@ class Original:
         weights = tensor.weights(member or 0)
         values = torch.empty(weights.shape)
         for rows in weights.bands():
-            values.numpy()[rows] = values_of(weights.read(rows), weights.float_type)
+            values.numpy()[rows] = weights.values(rows)
         return values.reshape(tensor.shape[-2:])
+
+    def gain(self, norm: str) -> Tensor:
+        return self.read(self.small[f"{norm}.weight"].name) + self.anatomy.architecture.gain_offset
 
     def matrix(self, site: Site) -> Tensor:
         """As `[out, in]`."""

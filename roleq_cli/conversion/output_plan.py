@@ -9,7 +9,7 @@ from roleq_cli.checkpoint.contents import Contents, Description, Fit, StoredRota
 from roleq_cli.checkpoint.packed_file import PackedHeader
 from roleq_cli.checkpoint.tensors import DTYPE_OF, TensorSpec, dense_type
 from roleq_cli.conversion.original import Original
-from roleq_cli.conversion.recipes import Recipe, Stage, Target
+from roleq_cli.conversion.recipes import Ranking, Recipe, Stage, Target
 from roleq_cli.ternary.bits import Layout
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.hadamard import block_size
@@ -62,7 +62,7 @@ class OutputPlan:
     @property
     def stores_rotation(self) -> bool:
         """Folding the last gain into the head would untie it from the embedding."""
-        return self.rotates_stream and self.original.is_tied
+        return self.rotates_stream and self.original.anatomy.is_tied
 
     @cached_property
     def hadamard(self) -> dict[Site, int]:
@@ -89,6 +89,10 @@ class OutputPlan:
 
     def has_cross_scales(self, site: Site) -> bool:
         return self.recipe.two_sided and self.affords_cross_scales and site not in self.row_scales_only
+
+    @property
+    def ranks_units(self) -> bool:
+        return self.recipe.runs(Stage.PLANES) and self.recipe.ranking is not Ranking.RANDOM
 
     def shapes_outputs(self, site: Site) -> bool:
         """Whether errors are fed back along its outputs too, which takes enough gradients to know their Hessian."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from roleq_cli.checkpoint.anatomy import Half
 from roleq_cli.conversion.job import Job
-from roleq_cli.conversion.rotation import Teacher
+from roleq_cli.conversion.teacher import Teacher
 from roleq_cli.conversion.user_text import opening_tokens
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.errors import library_errors

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from roleq_cli.conversion.blocks import quantize_blocks
 from roleq_cli.conversion.budget import Budget
-from roleq_cli.conversion.distillation import Lessons, distill, mean_divergence
+from roleq_cli.conversion.distillation import distill
+from roleq_cli.conversion.divergence import Lessons, mean_divergence
 from roleq_cli.conversion.embeddings import pack_ends
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Dense
@@ -37,12 +38,11 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
     teacher = rotate(job)
     if text is None:
         text = write_calibration(job, teacher, tokenizer)
-    training = len(text) - min(recipe.held_out_windows, len(text) // 4)
+    calibrating, training = recipe.split(len(text))
     if recipe.feeds_back_on_both_sides:
         measure_sensitivity(job, teacher, text[:training])
     depths = choose_planes(job, teacher, text[:training], budget)
     ends = pack_ends(job, teacher)
-    calibrating = min(recipe.feedback_windows, training * 2 // 3 if recipe.fresh_lessons else training)
     openings = opening_batches(job, text[:calibrating], tokenizer)
     states = quantize_blocks(job, teacher, text, calibrating, openings, depths)
     lessons = Lessons(text, states, Dense(teacher.ends()[1].to(job.network.arithmetic.dtype), job.network.arithmetic))

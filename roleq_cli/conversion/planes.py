@@ -1,4 +1,4 @@
-"""Stage 4, which runs before error feedback: choose the units that get a second and a third plane."""
+"""Choosing the units that get a second and a third plane, before error feedback rounds them."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,9 @@ from roleq_cli.checkpoint.anatomy import Site
 from roleq_cli.conversion.budget import MOST_PLANES, Budget
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.output_plan import OutputPlan, PlaneUnits
-from roleq_cli.conversion.recipes import Ranking, Stage
-from roleq_cli.conversion.rotation import Teacher
+from roleq_cli.conversion.recipes import Stage
 from roleq_cli.conversion.sensitivity import measure_sensitivity
+from roleq_cli.conversion.teacher import Teacher
 from roleq_cli.conversion.work import Tensors
 from roleq_cli.progress import Note
 
@@ -51,9 +51,7 @@ def choose_planes(job: Job, teacher: Teacher, text: Tensor, budget: Budget) -> d
     """The number of planes of every unit."""
     plan = job.plan
     if job.recipe.runs(Stage.PLANES) and not budget.allows(plan, plan.full(MOST_PLANES)):
-        scores = (
-            _random_scores(job) if job.recipe.ranking is Ranking.RANDOM else measure_sensitivity(job, teacher, text)
-        )
+        scores = measure_sensitivity(job, teacher, text) if plan.ranks_units else _random_scores(job)
         return allocate(plan, scores, budget)
     planes = MOST_PLANES if job.recipe.runs(Stage.PLANES) else 1
     if planes > 1:

@@ -6,10 +6,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from roleq_cli.checkpoint.destinations import check_room
+from roleq_cli.checkpoint.destinations import check_room_for_job
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.checkpoint.staging import work_bytes
 from roleq_cli.conversion.costs import Costs
+from roleq_cli.conversion.team import Team
 from roleq_cli.errors import RoleqError
 from roleq_cli.progress import Note, Progress
 
@@ -24,8 +25,10 @@ def available_memory(device: torch.device) -> int:
     return min(free, int(limit)) if limit.isdigit() else free
 
 
-def lacking_memory(costs: Costs, device: torch.device) -> str | None:
-    for place, needed in ((device, costs.memory_bytes), (torch.device("cpu"), costs.host_bytes)):
+def lacking_memory(costs: Costs, team: Team) -> str | None:
+    """Each worker has a GPU of its own, but a machine's workers share its main memory."""
+    for place, own in ((team.device, costs.memory_bytes), (torch.device("cpu"), costs.host_bytes)):
+        needed = own * (team.local_size if place.type == "cpu" else 1)
         if (free := available_memory(place)) < needed:
             return f"needs about {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB free"
     return None
@@ -35,15 +38,10 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} hours" if seconds >= 5400 else f"{max(round(seconds / 60), 1)} min"
 
 
-def announce(source: Checkpoint, costs: Costs, output: Path, device: torch.device, progress: Progress) -> None:
+def announce(source: Checkpoint, costs: Costs, output: Path, team: Team, progress: Progress) -> None:
     needs = f"{costs.memory_bytes / 1e9:.1f} GB of memory, {math.ceil(costs.disk_bytes / 1e7) / 100:g} GB of disk"
-    progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {device}."))
-    if lack := lacking_memory(costs, device):
+    beside = f", and {costs.host_bytes / 1e9:.1f} GB of main memory" if costs.host_bytes else ""
+    progress(Note(f"this needs about {needs} and {_duration(costs.seconds)} on {team.device}{beside}."))
+    if lack := lacking_memory(costs, team):
         raise RoleqError(f"{source.label}: {lack}.")
-    check_room(output, costs.disk_bytes - work_bytes(output))
-    check_room(source.path / "weights", missing_bytes(source))
-
-
-def missing_bytes(source: Checkpoint) -> int:
-    """Those that are yet to be downloaded."""
-    return sum(file.size for file in source.files if not file.path.exists())
+    check_room_for_job(source, output, costs.disk_bytes - work_bytes(output))

@@ -72,6 +72,11 @@ class Recipe:
     def feeds_back_on_both_sides(self) -> bool:
         return self.two_sided and self.runs(Stage.FEEDBACK)
 
+    def split(self, windows: int) -> tuple[int, int]:
+        """Of so many windows: how many error feedback sees, and how many are not held out."""
+        training = windows - min(self.held_out_windows, windows // 4)
+        return min(self.feedback_windows, training * 2 // 3 if self.fresh_lessons else training), training
+
     def for_workers(self, count: int) -> "Recipe":
         """With enough text that no worker is idle. A step then learns from more, in the same time."""
 

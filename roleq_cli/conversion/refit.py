@@ -1,4 +1,4 @@
-"""Stage 3: with the trits fixed, give each row the scales that make (w − ŵ)ᵀH(w − ŵ) least.
+"""With the trits fixed, give each row the scales that make (w − ŵ)ᵀH(w − ŵ) least.
 
 For one plane that is a = tᵀHw / tᵀHt. Several planes make a small system of equations.
 """

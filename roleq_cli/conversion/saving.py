@@ -13,7 +13,7 @@ from roleq_cli.checkpoint.tensors import dense_type
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.layers import Ternary
 from roleq_cli.conversion.planes import plane_units
-from roleq_cli.conversion.rotation import Teacher
+from roleq_cli.conversion.teacher import Teacher
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.keys import keys_of
 from roleq_cli.ternary.matrix import TernaryMatrix
@@ -56,6 +56,6 @@ def save_model(job: Job, ends: dict[str, TernaryMatrix], folder: Path) -> Packed
             rotation: np.ndarray = job.work.load("r1")["rotation"].numpy()
             writer.append(header.contents.rotation_name, keys_of(rotation, FloatType.FLOAT16))
         writer.seal()
-    config = (original.source.config or {}) | {"tie_word_embeddings": original.is_tied}
+    config = (original.source.config or {}) | {"tie_word_embeddings": original.anatomy.is_tied}
     copy_companions(original.source.path, folder, marked_as_packed(config))
     return header

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, distributed
 
-from roleq_cli.errors import RoleqError
+from roleq_cli.errors import RoleqError, one_line
 from roleq_cli.runtime.devices import choose_device
 from roleq_cli.ternary.workers import thread_count
 
@@ -20,13 +20,15 @@ _PATIENCE = timedelta(hours=6)  # the leader works alone at times, such as while
 
 
 @contextmanager
-def _in_touch() -> Iterator[None]:
+def _in_touch(
+    failure: str = "another worker has stopped or cannot be reached, and the same command resumes",
+) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:  # gloo's errors have no class of their own
-        raise RoleqError("another worker has stopped or cannot be reached; the same command resumes.") from None
+    except RuntimeError as error:  # gloo's errors have no class of their own
+        raise RoleqError(f"{failure}: {one_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Team:
     device: torch.device
     rank: int = 0
     size: int = 1
+    local_size: int = 1  # the workers on this machine
 
     @property
     def leads(self) -> bool:
@@ -88,9 +91,9 @@ def join_team(device: str | None) -> Iterator[Team]:
         torch.cuda.set_device(chosen := choose_device(f"cuda:{os.environ['LOCAL_RANK']}"))
     is_ours = not distributed.is_initialized()
     if is_ours:
-        with _in_touch():
+        with _in_touch("the workers could not connect"):
             distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=_PATIENCE)
-    yield Team(chosen, distributed.get_rank(), distributed.get_world_size())
+    yield Team(chosen, distributed.get_rank(), distributed.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"]))
     if is_ours:  # after a failure it could wait for workers that are gone
         distributed.destroy_process_group()
 
@@ -99,4 +102,4 @@ def worker_threads(team: Team, threads: int | None) -> int | None:
     """torchrun would leave each worker one thread, however many cores there are."""
     if threads is not None or team.size == 1:
         return threads
-    return max(thread_count(None) // int(os.environ["LOCAL_WORLD_SIZE"]), 1)
+    return max(thread_count(None) // team.local_size, 1)

@@ -17,7 +17,8 @@ from roleq_cli.evaluation.tasks import TaskScore, TaskSet
 from roleq_cli.progress import Note, Progress, counter, silent
 from roleq_cli.runtime.devices import choose_device, torch_job
 from roleq_cli.runtime.loading import is_faster_packed, load_dense, load_packed
-from roleq_cli.runtime.skeleton import load_tokenizer, model_config
+from roleq_cli.runtime.stock_parts import load_tokenizer, model_config
+from roleq_cli.ternary.kernels.compiling import announcing_compilation
 
 DEFAULT_CONTEXT = 2048
 MAX_TEXT_BYTES = 100_000_000
@@ -146,7 +147,7 @@ def evaluate_each(
         raise RoleqError("windows and limit must be at least 1, and context at least 2.")
     content = None if text is None else _Text.read(Path(text), windows, context)
     run = _Run(content, TaskSet(tasks, limit) if tasks else None, choose_device(device), progress)
-    with torch_job(threads):
+    with torch_job(threads), announcing_compilation(progress):
         original, subjects = None if against is None else run.prepare(against, None), []
         for model in models:
             try:

@@ -55,10 +55,10 @@ class Blueprint:
         """About, with a head of its own."""
         each_token = self._row_bytes(EMBEDDING_TYPE) + self._row_bytes(HEAD_TYPE) + _BYTES_PER_TOKEN
         gains = 4 * self.padding.stream.length * (len(self.anatomy.halves) + 1)
-        return self.block_bytes(kind) + gains + each_token * self.anatomy.shapes[self.anatomy.embedding][0]
+        return self.block_bytes(kind) + gains + each_token * self.anatomy.vocabulary
 
     def write(self, writer: GGUFWriter) -> None:
-        padding, size, tokens = self.padding, self.settings.head_size, self.anatomy.shapes[self.anatomy.embedding][0]
+        padding, size, tokens = self.padding, self.settings.head_size, self.anatomy.vocabulary
         writer.add_block_count(len(self.anatomy.halves) // 2)
         writer.add_context_length(self.context)
         writer.add_vocab_size(tokens)
@@ -109,7 +109,7 @@ def blueprint_of(source: Checkpoint, anatomy: Anatomy) -> Blueprint:
                 raise RoleqError(f"llama.cpp's {family.name} has no place for {bias!r}.")
     tokenizer = Vocabulary(source)
     with about(f"{source.label}:"):
-        tokens = Tokens.of(tokenizer, anatomy.shapes[anatomy.embedding][0])
+        tokens = Tokens.of(tokenizer, anatomy.vocabulary)
     padding = least_padding(anatomy, settings, family.square_attention)
     context = min(config["max_position_embeddings"], *settings.windows)
     return Blueprint(anatomy, family, settings, rope, padding, tokens, context)

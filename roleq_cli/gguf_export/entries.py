@@ -14,7 +14,6 @@ from roleq_cli.gguf_export.encodings import EMBEDDING_TYPE, HEAD_TYPE, encode_fl
 from roleq_cli.gguf_export.folding import fold_scales
 from roleq_cli.gguf_export.padding import Span
 from roleq_cli.runtime.packed_model import PackedModel
-from roleq_cli.ternary.keys import values_of
 from roleq_cli.ternary.workers import runs
 
 _BAND_WEIGHTS = 1 << 20
@@ -44,13 +43,6 @@ class Entries:
     blueprint: Blueprint
     kind: GGMLQuantizationType
 
-    def _gain(self, norm: str) -> np.ndarray:
-        path, anatomy = f"{norm}.weight", self.model.anatomy
-        anatomy.require(path)
-        gain = self.model.vector(path, anatomy.width)
-        assert gain is not None
-        return gain
-
     def _norm(self, name: str, gain: np.ndarray) -> Entry:
         return _vector(f"{name}.weight", gain * self.blueprint.narrowing**0.5, self.blueprint.padding.stream)
 
@@ -61,8 +53,7 @@ class Entries:
             if description := self.model.description(tensor):
                 values = self.model.source.packed.matrix(description).dense(rows)
             else:
-                weights = self.model.source.packed.kept[tensor].weights()
-                values = values_of(weights.read(rows), weights.float_type)
+                values = self.model.source.packed.kept[tensor].weights().values(rows)
             return encode_floats(stream.spread(values if turn is None else values @ turn, 1).astype(np.float32), kind)
 
         def data() -> np.ndarray:
@@ -72,11 +63,11 @@ class Entries:
 
     def _ends(self) -> Iterator[Entry]:
         anatomy, rotation = self.model.anatomy, self.model.source.packed.rotation_tensor
-        gain, turn = self._gain(anatomy.path(anatomy.architecture.final_norm)), None
+        gain, turn = self.model.gain(anatomy.final_norm, anatomy.width), None
         if rotation:  # llama.cpp has no map before the head, so the head takes it in and is no longer tied
             matrix = float_values(rotation)
             gain, turn = np.ones_like(gain), (matrix.T * gain) @ matrix
-        is_tied = anatomy.head == anatomy.embedding and turn is None
+        is_tied = anatomy.is_tied and turn is None
         yield self._end("token_embd.weight", anatomy.embedding, HEAD_TYPE if is_tied else EMBEDDING_TYPE)
         yield self._norm("output_norm", gain)
         if not is_tied:
@@ -102,9 +93,10 @@ class Entries:
     def _half(self, half: Half) -> Iterator[Entry]:
         block, size = f"blk.{half.block}", self.blueprint.settings.head_size
         scales, grown = fold_scales(self.model, half, size)
-        yield self._norm(f"{block}.{'attn' if half.is_attention else 'ffn'}_norm", self._gain(half.norm))
+        norm = f"{block}.{'attn' if half.is_attention else 'ffn'}_norm"
+        yield self._norm(norm, self.model.gain(half.norm, self.model.anatomy.width))
         for site, (name, (rows, columns)) in zip(half.sites, self._spans(half).items(), strict=True):
-            data, weights = partial(self._ternary, site, scales[site], rows, columns), site.shape[0] * site.shape[1]
+            data, weights = partial(self._ternary, site, scales[site], rows, columns), site.weights
             yield Entry(f"{block}.{name}.weight", self.kind, (rows.length, columns.length), weights, data)
             if (bias := self.model.vector(f"{site.path}.bias", site.shape[0])) is not None:
                 yield _vector(f"{block}.{name}.bias", bias * grown if site == half.sites[-2] else bias, rows)

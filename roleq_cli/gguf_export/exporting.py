@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
-from roleq_cli.checkpoint.accounting import Account
+from roleq_cli.checkpoint.accounts import Account
 from roleq_cli.checkpoint.anatomy import architecture_of
 from roleq_cli.checkpoint.destinations import check_room, output_path
 from roleq_cli.checkpoint.gguf_file import WEIGHTS_KEY, gguf_account
@@ -42,9 +42,9 @@ def _advice(original: str) -> str:
     return f"`roleq convert {shlex.quote(original)} --target gguf` makes a model that can be exported."
 
 
-def _write(path: Path, entries: Entries, tensors: list[Entry], name: str, workers: Workers, progress: Progress) -> None:
+def _write(path: Path, entries: Entries, tensors: list[Entry], workers: Workers, progress: Progress) -> None:
+    """Without a name for the model, since llama.cpp changes its tokenizer for some, such as any with "phi3"."""
     with closing(GGUFWriter(path, entries.blueprint.family.name)) as writer:
-        writer.add_name(name)
         writer.add_file_type(LlamaFileType[f"MOSTLY_{entries.kind.name}"])
         writer.add_quantization_version(GGML_QUANT_VERSION)
         writer.add_string(WEIGHTS_KEY, " ".join(str(tensor.weights) for tensor in tensors))
@@ -76,7 +76,7 @@ def write_gguf(
         check_room(output, sum(tensor.size for tensor in tensors))
         if (context := entries.blueprint.context) < (source.config or {})["max_position_embeddings"]:
             progress(Note(f"llama.cpp lacks this model's sliding window, so its context ends at {context:,} tokens."))
-        _write(path, entries, tensors, output.stem, workers, progress)
+        _write(path, entries, tensors, workers, progress)
     padding = sum(round(tensor.size * (1 - tensor.weights / math.prod(tensor.shape))) for tensor in tensors)
     return Export(source.label, output, kind, padding, replace(gguf_account(path), path=str(output)))
 

@@ -8,7 +8,7 @@ from roleq_cli.checkpoint.anatomy import Anatomy
 from roleq_cli.checkpoint.integrity import check_data
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.errors import RoleqError, about
-from roleq_cli.runtime.engine import shared_length
+from roleq_cli.runtime.engine import check_tokens, shared_length
 from roleq_cli.runtime.kernels.attention import Cache
 from roleq_cli.runtime.kernels.cpu import QUERIES, STRIP
 from roleq_cli.runtime.kernels.product import BATCH_TOKENS, PRECISE_TERMS, USUAL_TERMS
@@ -28,18 +28,13 @@ def _float_parts(model: PackedModel, settings: Settings) -> Model:
     anatomy, rotation = model.anatomy, model.source.packed.rotation_tensor
     halves, width, size = anatomy.halves, anatomy.width, settings.head_size
 
-    def gain(norm: str, length: int) -> np.ndarray:
-        if (vector := model.vector(f"{norm}.weight", length)) is None:
-            raise RoleqError(f"has no tensor for {norm!r}, which its architecture needs.")
-        return vector
-
     if rotation and rotation.shape != (width, width):
         raise RoleqError("has a rotation of another width than its embedding.")
-    norms = [*(half.norm for half in halves), anatomy.path(anatomy.architecture.final_norm)]
+    norms = [*(half.norm for half in halves), anatomy.final_norm]
     normed = halves[::2] if anatomy.name_of(f"{halves[0].module}.q_norm.weight") else []
-    head_gains = [gain(f"{half.module}.{kind}_norm", size) for half in normed for kind in "qk"]
+    head_gains = [model.gain(f"{half.module}.{kind}_norm", size) for half in normed for kind in "qk"]
     return Model(
-        np.stack([gain(norm, width) for norm in norms]),
+        np.stack([model.gain(norm, width) for norm in norms]),
         np.array(head_gains, np.float32).reshape(-1, 2, size),
         np.array(settings.windows, np.int64),
         np.array(rotation.read().view(np.uint16) if rotation else [], np.uint16).reshape(-1, width),
@@ -107,8 +102,7 @@ class Decoder:
         rope, tokens = self._settings.rope, list(tokens)
         is_long = len(tokens) > rope.short_length
         known = shared_length(self._tokens, tokens) if is_long == self._is_long else 0
-        if not tokens or not 0 <= min(tokens[known:]) <= max(tokens[known:]) < self.vocabulary:
-            raise RoleqError(f"the model takes one or more tokens below {self.vocabulary:,}.")
+        check_tokens(tokens[known:], self.vocabulary)
         use_threads(self._threads)
         self._make_room(len(tokens))
         self._tokens = []  # in case of an interrupt
@@ -123,7 +117,9 @@ class Decoder:
 
 
 def lean_decoder(source: Checkpoint, threads: int | None = None, precise: bool = False) -> Decoder | None:
-    """None for a model that it does not run. If `precise`, activations keep 22 bits instead of 8."""
+    """None for a model that it does not run. If `precise`, activations keep 22 bits instead of 8, to compare
+    its logits with a float model's.
+    """
     if not source.is_packed or not source.architecture or source.architecture.lean_defaults is None:
         return None
     model = PackedModel(source)

@@ -40,7 +40,12 @@ class DeviceMatrix:
         if self._use_triton and 0 < len(inputs) <= FEW_TOKENS:
             from roleq_cli.runtime.triton_product import multiply
 
-            return multiply(self._codes, inputs.contiguous(), self._before, self._after)
+            try:
+                return multiply(self._codes, inputs.contiguous(), self._before, self._after)
+            except RuntimeError as error:  # Triton builds its driver on first use
+                if "C compiler" not in str(error):
+                    raise
+                self._use_triton = False
         # Sums of unscaled trits could pass float16's range.
         dtype = torch.bfloat16 if inputs.dtype is torch.bfloat16 else torch.float32
         scaled, tiles = (

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from tokenizers.decoders import DecodeStream
 
-from roleq_cli.checkpoint.headers import is_text
+from roleq_cli.checkpoint.json_text import is_text
 from roleq_cli.checkpoint.sources import Source, open_source
-from roleq_cli.errors import RoleqError, os_errors
+from roleq_cli.errors import PromptError, RoleqError, os_errors
 from roleq_cli.progress import Note, Progress, silent
 from roleq_cli.runtime.decoder import lean_decoder
 from roleq_cli.runtime.defaults import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 from roleq_cli.runtime.engine import Engine
 from roleq_cli.runtime.sampling import sample
-from roleq_cli.runtime.vocabulary import Message, Vocabulary
+from roleq_cli.runtime.vocabulary import Message, TextStream, Vocabulary
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
 
 MAX_PROMPT_CHARACTERS = 10_000_000
@@ -63,11 +62,11 @@ class Chat:
     def _prompt_tokens(self, messages: list[Message], room: float) -> list[int]:
         """Drops the oldest exchanges from `messages`, for as long as they leave the reply too little room."""
         if len(prompt := messages[-1]["content"]) > MAX_PROMPT_CHARACTERS:
-            raise RoleqError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters.")
+            raise PromptError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters.")
         if not is_text(prompt):
-            raise RoleqError("the prompt is not text in UTF-8.")
+            raise PromptError("the prompt is not text in UTF-8.")
         if not prompt or not (tokens := self._vocabulary.encode(messages)):
-            raise RoleqError("the prompt is empty.")
+            raise PromptError("the prompt is empty.")
         oldest = int(messages[0]["role"] == "system")
         while len(tokens) + room > self.context and len(messages) > oldest + 2:
             self._progress(Note("the conversation has filled the context, so its oldest turns are forgotten."))
@@ -75,7 +74,7 @@ class Chat:
             tokens = self._vocabulary.encode(messages)
         if len(tokens) > self.context:
             lengths = f"the prompt has {len(tokens):,} tokens, and the model's context is {self.context:,}"
-            raise RoleqError(f"{self._source.label}: {lengths}.")
+            raise PromptError(f"{self._source.label}: {lengths}.")
         return tokens
 
     def _continue(self, tokens: list[int], temperature: float) -> Iterator[int]:
@@ -98,7 +97,7 @@ class Chat:
             raise RoleqError(f"--max-tokens must be at least 1, not {max_tokens}.")
         if not 0 <= temperature < float("inf"):
             raise RoleqError(f"--temperature must be finite and at least 0, not {temperature}.")
-        messages, tokenizer = [*self.messages, {"role": "user", "content": prompt}], self._vocabulary.tokenizer
+        messages = [*self.messages, {"role": "user", "content": prompt}]
         tokens, engine, reason = (
             self._prompt_tokens(messages, min(max_tokens, self.context / 4)),
             self.engine,
@@ -106,14 +105,14 @@ class Chat:
         )
         # A first token can decode differently on its own, so a text that runs on is decoded behind its prompt.
         before = [] if self._vocabulary.template else tokens
-        stream, pieces, times = DecodeStream(before, skip_special_tokens=True), [], [time.perf_counter()]
+        stream, pieces, times = TextStream(self._vocabulary.tokenizer, before), [], [time.perf_counter()]
         with announcing_compilation(self._progress):
             for token in self._continue(tokens, temperature):
                 times.append(time.perf_counter())
                 if token in self._vocabulary.stops and not ignore_eos:
                     reason = "stop token"
                     break
-                pieces.append(stream.step(tokenizer, token) or "")
+                pieces.append(stream.add(token))
                 on_text(pieces[-1])
                 if len(pieces) == max_tokens:
                     reason = "max tokens"

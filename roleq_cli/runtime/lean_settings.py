@@ -22,16 +22,17 @@ def _windows(config: dict[str, Any], blocks: int) -> list[int]:
     longest, window = config["max_position_embeddings"], config.get("sliding_window")
     if not window or not config.get("use_sliding_window", True):
         return [longest] * blocks
-    if "max_window_layers" not in config:
-        return [window] * blocks
-    kinds = config.get("layer_types") or [None] * blocks
-    slides = [kind == "sliding_attention" if kind else i >= config["max_window_layers"] for i, kind in enumerate(kinds)]
+    kinds, first = config.get("layer_types") or [None] * blocks, config.get("max_window_layers", 0)
+    slides = [kind == "sliding_attention" if kind else block >= first for block, kind in enumerate(kinds)]
     return [window if sliding else longest for sliding in slides]
 
 
 def lean_settings(anatomy: Anatomy, given: dict[str, Any]) -> Settings | None:
     """None unless the config and the shapes are as the kernels take them, which check no bounds."""
-    config: dict[str, Any] = dict(anatomy.architecture.lean_defaults or ()) | given
+    defaults = dict(anatomy.architecture.lean_defaults or ())
+    config: dict[str, Any] = defaults | given
+    if "use_sliding_window" not in defaults:  # the family has no such switch
+        config.pop("use_sliding_window", None)
     attention, width = anatomy.halves[0].branches[0], anatomy.width
     try:
         heads = config["num_attention_heads"]

@@ -13,7 +13,7 @@ from roleq_cli.checkpoint.tensors import FLOAT_NAMES
 from roleq_cli.errors import RoleqError, about, library_errors
 from roleq_cli.runtime.kernels.cpu import HAS_AVX2
 from roleq_cli.runtime.packed_model import PackedModel
-from roleq_cli.runtime.skeleton import model_config, quiet_transformers
+from roleq_cli.runtime.stock_parts import model_config, quiet_transformers
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.workers import Workers
 

@@ -57,6 +57,11 @@ class PackedModel:
         flipped = isinstance(place, Site) and self.anatomy.architecture.transposed
         return Entry(description.layout, partial(self.source.packed.matrix, description), flipped, bias)
 
+    def gain(self, norm: str, length: int) -> np.ndarray:
+        if (vector := self.vector(f"{norm}.weight", length)) is None:
+            raise RoleqError(f"has no tensor '{norm}.weight', which its architecture needs.")
+        return vector
+
     def vector(self, path: str, length: int) -> np.ndarray | None:
         """A kept parameter, if the model has it."""
         if (tensor := self.source.packed.kept.get(self.anatomy.name_of(path) or path)) is None:

@@ -92,7 +92,7 @@ class RoleqQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         anatomy = self._packed.anatomy
         if tensor := self._packed.source.packed.rotation_tensor:
-            path = anatomy.path(anatomy.architecture.final_norm)
+            path = anatomy.final_norm
             norm: nn.Module = model.get_submodule(path)
             model.set_submodule(
                 path, RotatedNorm(norm, torch.from_numpy(float_values(tensor)).to(next(norm.parameters())))

@@ -1,36 +1,12 @@
 """A transformers model without weights, made ready for other modules to hold its matrices."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from roleq_cli.checkpoint.anatomy import Anatomy
-from roleq_cli.checkpoint.sources import Checkpoint
-from roleq_cli.errors import RoleqError, library_errors
+from roleq_cli.errors import RoleqError
 from roleq_cli.runtime.modules import Expert, Experts
-
-
-def model_config(source: Checkpoint) -> Any:
-    """The config as transformers' own class for it. A model's remote code is never run."""
-    from transformers import CONFIG_MAPPING
-
-    if source.model_type not in CONFIG_MAPPING:
-        raise RoleqError(f"{source.label}: is not a model folder of a type that transformers has built in.")
-    settings = {k: v for k, v in (source.config or {}).items() if k not in ("quantization_config", "auto_map")}
-    with library_errors(f"{source.label}: its config is not valid"):
-        return CONFIG_MAPPING[source.model_type].from_dict(settings)
-
-
-def load_tokenizer(source: Checkpoint) -> Any:
-    """The model's tokenizer, or None if it has no tokenizer files."""
-    from transformers import AutoTokenizer
-
-    if not any((source.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        return None
-    with library_errors(f"{source.label}: its tokenizer does not load"):
-        return AutoTokenizer.from_pretrained(source.path, trust_remote_code=False, model_max_length=1 << 60)
 
 
 def empty_model(config: Any) -> Any:
@@ -74,19 +50,3 @@ def separate_experts(model: nn.Module, anatomy: Anatomy) -> None:
             activation: Any = model.get_submodule(f"{half.module}.experts").act_fn
             experts = Experts(Expert(len(branch.readers), activation) for branch in half.branches)
             model.set_submodule(f"{half.module}.experts", experts)
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without its own progress bars and reports, since we check what they would say."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from roleq_cli.checkpoint.sources import Checkpoint
-from roleq_cli.errors import RoleqError
 from roleq_cli.runtime.continuation import Continuation
 from roleq_cli.runtime.devices import torch_job
-from roleq_cli.runtime.engine import shared_length
+from roleq_cli.runtime.engine import check_tokens, shared_length
 from roleq_cli.runtime.loading import can_stay_packed, load_dense, load_packed
 
 
@@ -25,11 +24,11 @@ class StockEngine:
         self._tokens: list[int] = []
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        tokens, vocabulary = list(tokens), self._model.config.get_text_config().vocab_size
-        if not tokens or not 0 <= min(tokens) <= max(tokens) < vocabulary:
-            raise RoleqError(f"the model takes one or more tokens below {vocabulary:,}.")
-        known = shared_length(self._tokens, tokens)
-        if not known or known < len(self._tokens):  # a cache with sliding windows cannot be wound back
+        tokens, config = list(tokens), self._model.config.get_text_config()
+        check_tokens(tokens, config.vocab_size)
+        known, short = shared_length(self._tokens, tokens), getattr(config, "original_max_position_embeddings", None)
+        # A cache with sliding windows cannot be wound back, and LongRoPE turns all keys anew once a text is long.
+        if not known or known < len(self._tokens) or known <= (short or 0) < len(tokens):
             self._continuation, known = Continuation(self._model), 0
         self._tokens = []  # in case of an interrupt
         with torch_job(self._threads), torch.inference_mode():

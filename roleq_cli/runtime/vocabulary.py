@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from roleq_cli.checkpoint.model_folder import read_json
 from roleq_cli.checkpoint.sources import Checkpoint
@@ -34,21 +35,47 @@ def _chat_template(source: Checkpoint, settings: dict[str, Any]) -> str | None:
     )
 
 
+def _add_listed_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """A fine-tuned model may list its chat tokens only in the config."""
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if token["content"] not in known:
+            tokenizer.add_tokens([AddedToken(**token)])
+
+
+class TextStream:
+    """The text that each new token adds, after the tokens `before`."""
+
+    def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
+        self._tokenizer, self._stream = tokenizer, DecodeStream(before, skip_special_tokens=True)
+
+    def add(self, token: int) -> str:
+        try:
+            return self._stream.step(self._tokenizer, token) or ""
+        except Exception:  # of no class: a stray byte has spoilt a run of bytes, some of which were given out
+            self._stream = DecodeStream([], skip_special_tokens=True)
+            return "\ufffd" + (self._stream.step(self._tokenizer, token) or "")
+
+
 class Vocabulary:
     def __init__(self, source: Checkpoint) -> None:
         self._label = source.label
         with library_errors(f"{source.label}: its tokenizer does not load"):
-            if (source.path / "tokenizer.json").exists():
-                self.tokenizer = Tokenizer.from_file(str(source.path / "tokenizer.json"))
-            else:
-                from roleq_cli.runtime.skeleton import load_tokenizer
+            settings, older = (_settings(source, f"{name}.json") for name in ("tokenizer_config", "special_tokens_map"))
+            settings = older | settings if "added_tokens_decoder" in settings else settings | older
+            has_file = (source.path / "tokenizer.json").exists()
+            if not (has_file and {"bos_token", "eos_token"} <= settings.keys()):  # the rest is in transformers' code
+                from roleq_cli.runtime.stock_parts import load_tokenizer
 
                 if (stock := load_tokenizer(source)) is None:
                     raise RoleqError(f"{source.label}: has no tokenizer.")
-                self.tokenizer = stock.backend_tokenizer
+                settings = stock.special_tokens_map | settings
+            self.tokenizer = (
+                Tokenizer.from_file(str(source.path / "tokenizer.json")) if has_file else stock.backend_tokenizer
+            )
+            _add_listed_tokens(self.tokenizer, settings)
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
-            settings = _settings(source, "special_tokens_map.json") | _settings(source, "tokenizer_config.json")
             self.template = _chat_template(source, settings)
             named = {key: value for key, value in settings.items() if key.endswith("_token")}
             self.special = {

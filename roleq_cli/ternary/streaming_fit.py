@@ -93,7 +93,7 @@ def fit_pieces(weights: Weights, layout: Layout, workers: Workers) -> Iterator[P
     if len(layout.plane_units) > 1 or layout.unit_length > LONGEST_INTEGER_UNIT:
         weights = weights.widened()
     strips = []
-    for _, block in weights.blocks(layout.axis):
+    for block in weights.blocks(layout.axis):
         levels, scales = _fit_block(weights, block, layout, workers)
         yield scales
         if block.shape[1] == weights.shape[1]:
@@ -111,7 +111,7 @@ def threshold_rule_loss(weights: Weights, axis: Axis, workers: Workers) -> Loss:
     if axis.units_and_length(weights.shape)[1] > LONGEST_INTEGER_UNIT:
         weights = weights.widened()
     total = Loss()
-    for _, block in weights.blocks(axis):
+    for block in weights.blocks(axis):
         losses = np.zeros((3, axis.units_and_length(block.shape)[0]))
         _each_unit(threshold_rule_losses, block, axis, workers, (weights.float_type.layout,), (losses,))
         total += _total_loss(weights, losses)

@@ -34,34 +34,35 @@ class Weights:
             shape, float_type, lambda rows: np.require(read(rows).view(float_type.key_dtype), requirements="A")
         )
 
+    def values(self, rows: slice) -> np.ndarray:
+        return values_of(self.read(rows), self.float_type)
+
     def widened(self) -> "Weights":
         """The same values in at least 32 bits."""
         if self.float_type.size >= 4:
             return self
-        return Weights(
-            self.shape, FloatType.FLOAT32, lambda rows: values_of(self.read(rows), self.float_type).view("<u4")
-        )
+        return Weights(self.shape, FloatType.FLOAT32, lambda rows: self.values(rows).view("<u4"))
 
     def bands(self) -> list[slice]:
         """Runs of rows of bounded size, whose trits each begin on a byte."""
         rows = BAND_BYTES // (self.shape[1] * self.float_type.size)
         return runs(self.shape[0], max(rows - rows % TRITS_PER_BYTE, TRITS_PER_BYTE))
 
-    def blocks(self, axis: Axis) -> Iterator[tuple[int, np.ndarray]]:
-        """Blocks of whole units, of bounded size, each with the index of its first unit."""
+    def blocks(self, axis: Axis) -> Iterator[np.ndarray]:
+        """Blocks of whole units, of bounded size."""
         if axis is Axis.ROW:
-            yield from ((rows.start, self.read(rows)) for rows in self.bands())
+            yield from map(self.read, self.bands())
             return
         strips = runs(self.shape[1], max(STRIP_BYTES // (self.shape[0] * self.float_type.size), 1))
         if len(strips) == 1:
-            yield 0, self.read(slice(0, self.shape[0]))
+            yield self.read(slice(0, self.shape[0]))
             return
         room = np.empty(self.shape[0] * strips[0].stop, self.float_type.key_dtype)
         for columns in strips:
             strip = room[: self.shape[0] * (columns.stop - columns.start)].reshape(self.shape[0], -1)
             for rows in self.bands():
                 strip[rows] = self.read(rows)[:, columns]
-            yield columns.start, strip
+            yield strip
 
     def refuse_non_finite(self) -> None:
         """Name the first NaN or infinity, if there is one."""

@@ -145,7 +145,7 @@ def accuracy(options):
 
     from roleq_cli.evaluation.scoring import predict, score
     from roleq_cli.runtime.loading import load_dense, load_packed
-    from roleq_cli.runtime.skeleton import load_tokenizer
+    from roleq_cli.runtime.stock_parts import load_tokenizer
 
     source = open_source(options.model)
     window = torch.tensor([load_tokenizer(source)(options.text.read_text("utf-8")[:20_000]).input_ids[:1024]])

@@ -132,3 +132,15 @@ def test_the_output_of_a_read_only_file_goes_to_the_current_folder(roleq, source
     Path("locked").chmod(0o555)
     assert roleq("quantize", "locked/w.safetensors", "--role", "reader").code == 0
     assert Path("w.roleq.safetensors").exists()
+
+
+def test_a_model_that_was_cached_without_its_card_opens_offline(roleq, cached):
+    cache = pytest.importorskip("huggingface_hub._tree_cache", reason="older clients do not know what is missing")
+    listed = {name: cache.TreeCacheEntry(1, "0" * 40) for name in ("README.md", "config.json", "model.safetensors")}
+    cache.write_tree_cache(str(cached.parents[1]), COMMIT, listed)
+    assert roleq("quantize", "acme/tiny").code == 0
+
+
+def test_a_key_that_stands_twice_in_a_config_is_named(roleq, cached):
+    (cached / "config.json").write_text('{"model_type": "llama", "rope_scaling": null, "rope_scaling": {}}')
+    roleq("quantize", cached).refused("config.json", "'rope_scaling' stands twice")

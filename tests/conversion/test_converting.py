@@ -15,12 +15,14 @@ import roleq_cli
 from roleq_cli import Note, RoleqError, Step
 from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.conversion import converting, layers, preflight, recipes, work
+from roleq_cli.conversion.costs import Costs
 from roleq_cli.conversion.openings import opening_batches
 from roleq_cli.conversion.own_text import write_calibration
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.user_text import read_calibration
 from roleq_cli.progress import silent
-from tests.conversions import BEST, PAPER, convert, float32_job
+from roleq_cli.ternary.roles import AxisRule
+from tests.conversions import ALONE, BEST, PAPER, convert, float32_job
 from tests.format_reader import read_matrices
 from tests.tiny_models import (
     VOCABULARY,
@@ -340,3 +342,31 @@ def test_the_fixtures_use_every_feature_of_the_format():
     assert all(any(getattr(layout, key) for layout in layouts) for key in ("cross_scales", "hadamard", "transposed"))
     assert all(any(getattr(contents, key) for contents in files) for key in ("ties", "rotation", "source_metadata"))
     assert any(matrix.member for matrix in matrices) and any(contents.separator != ":" for contents in files)
+
+
+@pytest.mark.parametrize("recipe", [PAPER, BEST], ids=["paper", "best"])
+def test_a_token_that_was_never_trained_keeps_its_tiny_embedding(tmp_path, text, recipe):
+    model = save_tiny_model(tmp_path / "m", "qwen3", edit=lambda model: model.model.embed_tokens.weight[7].mul_(1e-21))
+    back = roleq_cli.unpack(convert(model, calibration=text, recipe=recipe).output).output
+    ours, theirs = (load_file(f / "model.safetensors")["model.embed_tokens.weight"][7].double() for f in (back, model))
+    assert float(ours.norm() / theirs.norm()) == pytest.approx(1, abs=0.05)
+
+
+def test_another_command_leaves_an_interrupted_conversion_to_be_resumed(model, text):
+    with pytest.raises(Killed):
+        convert(model, calibration=text, progress=kill_at("distilling"))
+    roleq_cli.quantize(model, "out")
+    assert "resuming" in notes_of(model, calibration=text, force=True)
+    assert not Path("out.work").exists()
+
+
+def test_a_recipe_keeps_its_own_axis_and_target(model, text):
+    report = convert(model, calibration=text, recipe=replace(PAPER, axis=AxisRule.ROW, target=recipes.Target.GGUF))
+    assert {(m.layout.axis, len(m.layout.plane_units)) for m in report.account.matrices} == {("row", 1)}
+
+
+def test_the_workers_on_one_machine_share_its_memory(monkeypatch):
+    monkeypatch.setattr(preflight, "available_memory", lambda device: 5 * 10**9)
+    costs = Costs(2 * 10**9, 0, 0, 0, 0, 0)
+    assert preflight.lacking_memory(costs, replace(ALONE, size=8, local_size=2)) is None
+    assert "needs about 6.0 GB" in preflight.lacking_memory(costs, replace(ALONE, size=3, local_size=3))

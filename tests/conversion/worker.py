@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from roleq_cli.commands import app
-from roleq_cli.conversion import blocks, converting, distillation, pipeline, recipes, work
+from roleq_cli.conversion import blocks, converting, divergence, pipeline, recipes, work
 from roleq_cli.conversion.sensitivity import output_hessian
 from tests.conversions import BEST, EXACT
 
@@ -40,11 +40,11 @@ def see_weights(job):
     SEEN["weights"] = torch.cat([tensor.flatten().float() for tensor in (*tensors, *job.network.small.values())])
 
 
-def see_gradients(job, lessons):
+def see_gradients(job, lessons, start):
     """Those of one step, beside those that this worker finds alone for the same student."""
     parameters = [p for slot in job.network.slots.values() for p in slot.layer.parameters() if p.requires_grad]
     for name, team in (("shared gradients", job.team), ("own gradients", replace(job.team, rank=0, size=1))):
-        distillation.add_gradients(replace(job, team=team), lessons, [0, 1, 2, 3], parameters)
+        divergence.add_gradients(replace(job, team=team), lessons, [0, 1, 2, 3], parameters)
         SEEN[name] = torch.cat([parameter.grad for parameter in parameters])
         for parameter in parameters:
             parameter.grad = None

@@ -7,6 +7,7 @@ import torch
 import roleq_cli
 from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.runtime.decoder import lean_decoder
+from roleq_cli.runtime.stock_engine import StockEngine
 from tests.conversions import BEST, convert
 from tests.tiny_models import edit_config, relative_difference, save_tiny_model, some_tokens, stock_logits
 
@@ -35,6 +36,7 @@ CASES = {
     ),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "mistral": ("mistral", {"max_position_embeddings": 400, "sliding_window": 70}),
+    "mistral, alternating": ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 12}),
     "qwen2, sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3, yarn": (
         "qwen3",
@@ -86,3 +88,12 @@ def test_what_the_kernels_would_get_wrong_is_left_to_transformers(tmp_path, chan
     convert(save_tiny_model(tmp_path / "m"))
     edit_config(tmp_path / "out", **change)
     assert lean_decoder(open_source("out")) is None
+
+
+@pytest.mark.parametrize("case", ["phi3, longrope", "mistral, alternating"])
+def test_the_engine_for_other_models_gives_the_logits_of_a_whole_pass(tmp_path, case):
+    family, changes = CASES[case]
+    engine, (tokens,) = StockEngine(open_source(save_tiny_model(tmp_path / "m", family, **changes)), 1), some_tokens(1)
+    for length in (14, 16, 17, 20):
+        expected = stock_logits("m", tokens[None, :length])[0, -1]
+        assert relative_difference(torch.tensor(engine.logits(tokens[:length].tolist())), expected) < 1e-4

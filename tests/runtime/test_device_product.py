@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -41,3 +45,29 @@ def test_the_product_is_that_of_the_dense_matrix(use_triton, axis, tokens, dtype
     inputs = torch.randn(tokens, 96).to(dtype)
     ours = on_device(matrix, use_triton).product(inputs.to(DEVICE)).cpu()
     assert relative_difference(ours, inputs.float() @ torch.from_numpy(matrix.dense()).T) < tolerance
+
+
+def test_without_the_compiler_that_triton_needs_tiles_are_used(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+    trits, inputs = torch.randint(-1, 2, (1, 5, 30), dtype=torch.int8), torch.ones(1, 30, device=DEVICE)
+    matrix = on_device(matrix_of(trits, torch.ones(1, 5)), use_triton=True)
+    monkeypatch.setattr("roleq_cli.runtime.triton_product.multiply", fail)
+    assert torch.equal(matrix.product(inputs).cpu(), trits.float().sum(2))
+
+
+COMPILE = """
+import triton
+from roleq_cli.runtime.triton_product import _rows_product
+kinds = ["*u8", "*bf16", "*fp32", "*fp32", "*fp32", "i32", "i32", *["constexpr"] * 4]
+sizes = {"groups": 103, "panel": 64, "height": 16, "at_once": 32}
+source = triton.compiler.ASTSource(_rows_product, dict(zip(_rows_product.arg_names, kinds)), sizes)
+assert triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+
+
+def test_the_kernel_compiles_for_an_h100(tmp_path):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)

@@ -6,12 +6,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import roleq_cli
 from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.runtime.sampling import sample
-from roleq_cli.runtime.vocabulary import Vocabulary
+from roleq_cli.runtime.vocabulary import TextStream, Vocabulary
 from tests.conversions import convert
 from tests.tiny_models import byte_tokenizer, save_tiny_model
 
@@ -119,3 +120,44 @@ def test_a_long_conversation_forgets_its_oldest_turns(model):
         assert chat.reply(f"turn {number}", max_tokens=2, ignore_eos=True).new_tokens == 2
     asked = [message["content"] for message in chat.messages[::2]]
     assert asked[-2:] == ["turn 4", "turn 5"] and "turn 0" not in asked
+
+
+def test_a_conversation_goes_on_after_a_prompt_that_is_too_long(roleq, model, monkeypatch):
+    typed = io.StringIO("x" * 100 + "\nhi\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", typed)
+    ran = roleq("generate", model, "--max-tokens", 3, "--ignore-eos")
+    assert "context is 96" in ran.err
+    assert (ran.code, ran.out) == (0, roleq_cli.generate(model, "hi", max_tokens=3, ignore_eos=True).text + "\n")
+
+
+def test_a_stray_byte_becomes_a_replacement_character():
+    tokenizer = Tokenizer(models.BPE({"a": 0, "<0x0A>": 1, "<0xF0>": 2}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert "".join(map(TextStream(tokenizer, []).add, [0, 1, 2, 0, 0])) == "a\n\ufffdaa"
+
+
+LISTED = {str(256 + index): {"content": text, "special": True} for index, text in enumerate(["<s>", "</s>", "<pad>"])}
+
+
+@pytest.mark.parametrize(
+    ("settings", "older"),
+    [
+        ({"added_tokens_decoder": LISTED | {"259": {"content": "<end>", "special": True}}, "eos_token": "<end>"}, {}),
+        ({"bos_token": None, "eos_token": None, "tokenizer_class": "GPT2Tokenizer"}, {}),
+        ({}, {"eos_token": "<pad>"}),
+    ],
+    ids=["a token that only the config lists", "the class's defaults", "an older map that disagrees"],
+)
+def test_special_tokens_are_found_where_transformers_finds_them(tmp_path, settings, older):
+    folder, messages = save_tiny_model(tmp_path / "m"), [{"role": "user", "content": "hi"}]
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps({k: v for k, v in settings.items() if v is not None}))
+    (folder / "special_tokens_map.json").write_text(json.dumps(older))
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
+    (stock := AutoTokenizer.from_pretrained(folder)).backend_tokenizer.save(str(folder / "saved.json"))
+    if "added_tokens_decoder" not in settings:
+        (folder / "saved.json").replace(folder / "tokenizer.json")
+    ours = Vocabulary(open_source(folder))
+    assert ours.encode(messages) == stock.apply_chat_template(messages)["input_ids"]
+    assert stock.eos_token_id in ours.stops

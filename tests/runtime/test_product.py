@@ -112,7 +112,7 @@ def test_the_other_paths_pass_the_same_tests(path, request):
         request.path.with_name("test_decoder.py"),
         "-q",
         "-k",
-        "not paths and not compile and (product or (logits and mistral))",
+        "not paths and not compile and (product or (stock and mistral and not alternating))",
     ]
     ran = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
