@@ -168,16 +168,18 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="of processor time, for each reader")
-    seconds, figures = parser.parse_args().seconds, {}
+    names = {reader.__name__: reader for reader in READERS}
+    parser.add_argument("--readers", nargs="+", choices=names, default=list(names))
+    options = parser.parse_args()
     roleq_cli.unpack  # noqa: B018  # its libraries reserve addresses
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_CAP,) * 2)
-    for reader in READERS:
+    for reader in map(names.get, options.readers):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            refusals, end = [], time.process_time() + seconds
+            refusals, end = [], time.process_time() + options.seconds
             while time.process_time() < end:
                 refusals.append(is_refused(reader, len(refusals)))
-        figures[reader.__name__] = {"seconds": seconds, "inputs": len(refusals), "refused": sum(refusals)}
-        record("fuzzing", figures, seeds="one for each input, from 0")
+        figures = {"seconds": options.seconds, "inputs": len(refusals), "refused": sum(refusals)}
+        record(f"fuzzing/{reader.__name__}", figures, seeds="one for each input, from 0")
 
 
 if __name__ == "__main__":
