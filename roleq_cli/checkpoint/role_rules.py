@@ -67,7 +67,7 @@ def _file_rules(path: Path) -> list[Rule]:
         if any(line.count(b".") > MAX_DOTS_IN_LINE for line in data.splitlines() if not line.startswith(b"#")):
             raise RoleqError(f"has a line with more than the limit of {MAX_DOTS_IN_LINE} dots.")
         try:
-            document = _lowered(tomllib.loads(data.decode("utf-8-sig")))
+            document = _lowered(tomllib.loads(b"\n".join(data.splitlines()).decode("utf-8-sig")))
         except UnicodeError:
             raise RoleqError("is not text in UTF-8.") from None
         except (ValueError, RecursionError) as error:

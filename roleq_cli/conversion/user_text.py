@@ -33,8 +33,11 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in _lines(path):
         try:
             yield f"line {number}", json.loads(line)
-        except (ValueError, RecursionError):
-            raise RoleqError(f"line {number} is not JSON of at most {MAX_RECORD_CHARACTERS:,} characters.") from None
+        except (ValueError, RecursionError) as error:
+            if len(line) >= MAX_RECORD_CHARACTERS:
+                raise RoleqError(f"line {number} passes the limit of {MAX_RECORD_CHARACTERS:,} characters.") from None
+            cause = getattr(error, "msg", error)
+            raise RoleqError(f"line {number} is not JSON ({cause}); each line must hold one whole record.") from None
 
 
 def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:

@@ -54,7 +54,13 @@ def test_the_starter_file_works_once_it_is_filled_in(roleq):
 
 
 @pytest.mark.parametrize(
-    "text", [ROLES, "\ufeff" + ROLES.replace("\n", "\r\n"), ROLES.replace("role", "Role").replace("writer", "WRITER")]
+    "text",
+    [
+        ROLES,
+        "\ufeff" + ROLES.replace("\n", "\r\n"),
+        ROLES.replace("\n", "\r"),
+        ROLES.replace("role", "Role").replace("writer", "WRITER"),
+    ],
 )
 def test_a_roles_file_reads_alike_however_it_is_saved(roleq, source, text):
     Path("r.toml").write_bytes(text.encode())
