@@ -148,7 +148,7 @@ def accuracy(options):
     from roleq_cli.runtime.stock_parts import load_tokenizer
 
     source = open_source(options.model)
-    window = torch.tensor([load_tokenizer(source)(options.text.read_text("utf-8")[:20_000]).input_ids[:1024]])
+    window = torch.tensor([load_tokenizer(source)(options.text.read_text("utf-8")[:20_000]).input_ids[:2048]])
     packed, dense = (
         score(predict(load(), window, lambda done: None), None).perplexity
         for load in (lambda: load_packed(source), lambda: load_dense(source, torch.device("cpu")))
