@@ -84,7 +84,7 @@ class Hessian:
         means = torch.stack(self._means)
         self._upper.addmm_(means.T, means)
         self._upper, self.drift = team.sum(self._upper), team.sum(self.drift) if self.drift.numel() else self.drift
-        self.different_tokens = int(team.total(len(torch.cat(self._sums).unique())))
+        self.different_tokens = len(team.joined(torch.cat(self._sums)).unique())
         return self
 
     @property

@@ -63,6 +63,13 @@ class Team:
     def total(self, number: float) -> float:
         return float(self.sum(torch.tensor([number], dtype=torch.float64)))
 
+    def joined(self, vector: Tensor) -> Tensor:
+        """All the workers' vectors, of any lengths, end to end."""
+        lengths = self.sum(torch.tensor([len(vector) * self.owns(rank) for rank in range(self.size)])).tolist()
+        whole = vector.new_zeros(sum(lengths))
+        whole.split(lengths)[self.rank].copy_(vector)
+        return self.sum(whole)
+
     def spread(self, tensor: Tensor, index: int) -> Tensor:
         """The tensor of the worker that owns `index`. The others give one of the same shape, to be overwritten."""
         if self.size == 1:

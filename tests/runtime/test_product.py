@@ -107,13 +107,10 @@ def test_the_other_paths_pass_the_same_tests(path, request):
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     check = f"from roleq_cli.runtime.kernels.cpu import PATH; assert PATH == {path!r}"
     subprocess.run([sys.executable, "-c", check], env=environment, check=True)
-    tests = [
-        request.path,
-        request.path.with_name("test_decoder.py"),
-        "-q",
-        "-k",
-        "not paths and not compile and (product or (stock and mistral and not alternating))",
-    ]
+    # The two VNNI paths differ only in the product, and the decoder is slow to compile.
+    files = [request.path] + [request.path.with_name("test_decoder.py")] * ("VNNI" not in path)
+    chosen = "not paths and not compile and (product or (stock and mistral and not alternating))"
+    tests = [*files, "-q", "-k", chosen]
     ran = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
 
