@@ -34,8 +34,8 @@ def write_card(
         "Held-out KL divergence": f"{divergence:.4f} nats a token",
     }
     ours = (
-        f"# Ternary conversion\n\nMade with roleq {__version__}. Run it with `roleq generate`, or in transformers after "
-        "`import roleq_cli.hf`. `roleq unpack` turns it into an ordinary model.\n\n"
+        f"# Ternary conversion\n\nMade with roleq {__version__}. Run it with `roleq generate`, or in transformers "
+        "after `import roleq_cli.hf`. `roleq unpack` turns it into an ordinary model.\n\n"
         + "| | |\n|---|---|\n"
         + "".join(f"| {key} | {value} |\n" for key, value in rows.items())
     ).encode()
