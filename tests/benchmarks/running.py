@@ -29,6 +29,7 @@ PEERS = {
     "IQ2_BN": "IK_LLAMA_CPP",
 }
 SHARE_OF_LIMIT = 0.85
+ROUNDS = 3  # a shared host has slow spells, so the engines take turns and each keeps its best
 # Real text, since the number of terms that an activation needs depends on it.
 WORDS = (
     "The sky looks blue because air scatters short waves of sunlight more strongly than long ones, as Rayleigh showed. "
@@ -74,7 +75,7 @@ def theirs(kind, variable, folder, *arguments):
     if not (program := peer(variable, "llama-bench")) or not folder:
         return None
     repacked = ("-rtr", 1) if variable.startswith("IK") else ()
-    arguments = arguments or ("-p", PROMPT, "-n", NEW, "-r", 2)
+    arguments = arguments or ("-p", PROMPT, "-n", NEW, "-r", 1)
     runs = json.loads(
         measure(program, "-m", folder / f"{kind}.gguf", "-t", THREADS, *repacked, *arguments, "-o", "json")[1]
     )
@@ -82,8 +83,16 @@ def theirs(kind, variable, folder, *arguments):
 
 
 def headline(options):
-    source, limits, found = open_source(options.model), kernel_shares(), ours(options.model, repeats=5)
-    peers = {kind: rates for kind, variable in PEERS.items() if (rates := theirs(kind, variable, options.gguf))}
+    source, rounds = open_source(options.model), []
+    for _ in range(ROUNDS):
+        rates = {kind: theirs(kind, variable, options.gguf) for kind, variable in PEERS.items()}
+        rounds.append(rates | {"roleq": ours(options.model, repeats=2), "limits": kernel_shares()})
+    peers = {
+        name: {key: max(one[name][key] for one in rounds) for key in figures}
+        for name, figures in rounds[0].items()
+        if figures
+    }
+    found, limits = peers.pop("roleq"), peers.pop("limits")
     first = median_run(*ROLEQ, "generate", options.model, "Why is the sky blue?", "--max-tokens", 1)
     trits = sum(sum(m.layout.plane_units) * m.layout.unit_length for m in source.packed.contents.matrices if m.in_block)
     most = {
