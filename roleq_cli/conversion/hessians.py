@@ -51,7 +51,8 @@ class _Centred:
         if self.steps is None or other.steps is None:
             totals[own, first:] += left @ right
         else:
-            sums = torch._int_mm(left.contiguous(), right.contiguous())
+            # `contiguous` would keep the strides of a single row, which _int_mm misreads.
+            sums = torch._int_mm(left.clone(memory_format=torch.contiguous_format), right.contiguous())
             add_rescaled(sums.numpy(), self.steps[own].numpy(), other.steps[first:].numpy(), totals[own].numpy())
 
 

@@ -177,6 +177,13 @@ def test_the_hessian_is_the_inputs_gram_matrix(arithmetic, tolerance):
     assert not hessian.is_singular
 
 
+@pytest.mark.parametrize(("tokens", "width"), [(9, 1), (1, 20), (50, 513)])
+def test_a_hessian_in_integers_is_right_with_a_single_row_or_column(tokens, width):
+    inputs = torch.randn(tokens, width).sign()
+    hessian = summed([inputs], Arithmetic(EXACT.device, int8=True))
+    torch.testing.assert_close(hessian.matrix(), inputs.T @ inputs, atol=0.01 * tokens, rtol=0)
+
+
 def test_no_token_dominates_a_hessian():
     inputs = torch.randn(900, 70)
     assert summed([torch.cat((inputs, 1e4 * inputs[:1]))]).matrix().trace() < 1.1 * inputs.square().sum()
