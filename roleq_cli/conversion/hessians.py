@@ -73,8 +73,8 @@ class Hessian:
         shares = capped_shares(inputs, _LARGEST_SIZE).clamp_(max=1.0 if most_shares is None else most_shares)
         own = _Centred.of(inputs, shares, arithmetic)
         self._means.append(own.mean * len(inputs) ** 0.5)
-        for start in range(0, len(self._upper), _PANEL):  # H is symmetric, so half of it will do
-            own.add_product(slice(start, start + _PANEL), own, start, self._upper)
+        for panel in runs(len(self._upper), _PANEL):  # H is symmetric, so half of it will do
+            own.add_product(panel, own, panel.start, self._upper)
         if drift is not None:
             other = _Centred.of(drift.reshape(len(inputs), -1), shares, arithmetic)
             own.add_product(slice(None), other, 0, self.drift)
@@ -102,8 +102,8 @@ class Hessian:
         energy is raised by `ridge` × channels / tokens of itself: before the Hadamard, if one of `block` mixed them.
         """
         whole = self._upper.clone()
-        for start in range(0, len(whole), _PANEL):  # a panel is transposed within the cache
-            panel, rest = slice(start, start + _PANEL), slice(start + _PANEL, None)
+        for panel in runs(len(whole), _PANEL):  # a panel is transposed within the cache
+            rest = slice(panel.stop, None)
             whole[rest, panel] = whole[panel, rest].T
             whole[panel, panel] = whole[panel, panel].triu() + whole[panel, panel].triu(1).T
         share = ridge * len(whole) / max(self.different_tokens, 1)

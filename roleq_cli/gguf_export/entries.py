@@ -96,8 +96,8 @@ class Entries:
         norm = f"{block}.{'attn' if half.is_attention else 'ffn'}_norm"
         yield self._norm(norm, self.model.gain(half.norm, self.model.anatomy.width))
         for site, (name, (rows, columns)) in zip(half.sites, self._spans(half).items(), strict=True):
-            data, weights = partial(self._ternary, site, scales[site], rows, columns), site.weights
-            yield Entry(f"{block}.{name}.weight", self.kind, (rows.length, columns.length), weights, data)
+            data = partial(self._ternary, site, scales[site], rows, columns)
+            yield Entry(f"{block}.{name}.weight", self.kind, (rows.length, columns.length), site.weights, data)
             if (bias := self.model.vector(f"{site.path}.bias", site.shape[0])) is not None:
                 yield _vector(f"{block}.{name}.bias", bias * grown if site == half.sites[-2] else bias, rows)
         for letter in "qk":

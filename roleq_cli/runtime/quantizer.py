@@ -92,10 +92,10 @@ class RoleqQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         anatomy = self._packed.anatomy
         if tensor := self._packed.source.packed.rotation_tensor:
-            path = anatomy.final_norm
-            norm: nn.Module = model.get_submodule(path)
+            norm: nn.Module = model.get_submodule(anatomy.final_norm)
             model.set_submodule(
-                path, RotatedNorm(norm, torch.from_numpy(float_values(tensor)).to(next(norm.parameters())))
+                anatomy.final_norm,
+                RotatedNorm(norm, torch.from_numpy(float_values(tensor)).to(next(norm.parameters()))),
             )
         return model.requires_grad_(False)
 
