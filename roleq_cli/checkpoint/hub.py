@@ -44,7 +44,7 @@ def _hub_errors(model_id: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):  # of the cache
             raise
         root = error.__cause__ or error
-        cause = next(iter(str(root).strip().splitlines()), type(root).__name__)
+        cause = next(iter(str(root).strip().splitlines()), type(root).__name__).replace(": None.", ".")
         raise RoleqError(f"{model_id}: no such file or folder, and the Hub did not give it: {cause}") from error
 
 
