@@ -22,6 +22,7 @@ from roleq_cli.ternary.kernels.compiling import announcing_compilation
 
 DEFAULT_CONTEXT = 2048
 MAX_TEXT_BYTES = 100_000_000
+_SPARE_TOKENS = 1024  # a cut in the text changes only the tokens near it
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,21 @@ class _Text:
             raise RoleqError(f"{path}: is not text in UTF-8 of 1 to {MAX_TEXT_BYTES:,} bytes.")
         return _Text(path, content, windows, context)
 
+    def _tokens(self, tokenizer: Any, context: int) -> list[int]:
+        """Those of the whole text, or of enough of its start for the windows."""
+        wanted = self.windows * context + _SPARE_TOKENS if self.windows else len(self.content)
+        length = 6 * wanted
+        while len(tokens := tokenizer(self.content[:length]).input_ids) < wanted and length < len(self.content):
+            length *= 4
+        return tokens
+
     def cut(self, source: Checkpoint, tokenizer: Any, progress: Progress) -> Tensor:
         """Whole windows that do not overlap, from the text tokenized once."""
         config = model_config(source).get_text_config()
         longest = getattr(config, "max_position_embeddings", None) or self.context or DEFAULT_CONTEXT
         if (context := self.context or min(DEFAULT_CONTEXT, longest)) > longest:
             raise RoleqError(f"{source.label}: has a context of {longest:,} tokens, and --context is {context:,}.")
-        tokens = torch.tensor(tokenizer(self.content).input_ids, dtype=torch.long)
+        tokens = torch.tensor(self._tokens(tokenizer, context), dtype=torch.long)
         if not (count := len(tokens) // context):
             raise RoleqError(
                 f"{self.path}: has {len(tokens):,} tokens, fewer than one window of {context:,}; lower --context."

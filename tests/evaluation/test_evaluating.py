@@ -1,12 +1,16 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, trainers
 
 import roleq_cli
+from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.evaluation import tasks
+from roleq_cli.evaluation.evaluating import _Text
 from tests.conversions import convert
 from tests.tiny_models import CONTEXT, byte_tokenizer, save_tiny_model, sentences, stock_logits
 
@@ -98,3 +102,20 @@ def test_tasks_come_from_a_folder_with_standard_errors(roleq, tmp_path, monkeypa
 def test_without_the_harness_the_install_command_is_given(roleq, monkeypatch):
     monkeypatch.setattr(tasks, "find_spec", lambda name: None)
     roleq("eval", "m", "--tasks", "standard").refused("pip install")
+
+
+@pytest.mark.parametrize("vocabulary", [100, 20_000])
+def test_a_few_windows_take_only_the_start_of_a_text_and_get_the_same_tokens(tmp_path, vocabulary):
+    trained, content, read = Tokenizer(models.BPE()), "\n".join(sentences(200) * 100), []
+    trained.train_from_iterator(sentences(200), trainers.BpeTrainer(vocab_size=vocabulary, initial_alphabet=["\n"]))
+    whole = trained.encode(content).ids
+
+    def tokenizer(text):
+        read.append(len(text))
+        return SimpleNamespace(input_ids=[token % 256 for token in trained.encode(text).ids])
+
+    windows = _Text(Path("text.txt"), content, 3, 32).cut(
+        open_source(save_tiny_model(tmp_path / "m")), tokenizer, print
+    )
+    assert windows.flatten().tolist() == [token % 256 for token in whole[:96]]
+    assert sum(read) < len(content) / 5
