@@ -11,6 +11,7 @@ from roleq_cli.commands.options import Json, Seed, Threads
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import tell, write
 from roleq_cli.errors import PromptError, RoleqError
+from roleq_cli.progress import Note, Progress
 from roleq_cli.runtime.defaults import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 
 if TYPE_CHECKING:
@@ -44,14 +45,14 @@ def _typed_prompts() -> Iterator[str]:
     write(sys.stderr, "\n")
 
 
-def _tell_speed(reply: "Generation") -> None:
+def _tell_ending(reply: "Generation", progress: Progress) -> None:
     rate = f", {reply.tokens_per_second:.1f} tokens a second" if reply.tokens_per_second else ""
     tell(
         "speed",
         f"{reply.prompt_tokens:,} prompt tokens in {reply.prompt_seconds:.2f} s; {reply.new_tokens:,} new{rate}",
     )
     if reply.stop_reason != "stop token":
-        tell("note", "the context is full." if reply.stop_reason == "context" else "the reply reached --max-tokens.")
+        progress(Note("the context is full." if reply.stop_reason == "context" else "the reply reached --max-tokens."))
 
 
 def generate(
@@ -79,6 +80,7 @@ def generate(
         for text in (
             _typed_prompts() if converses else [_piped_prompt(MAX_PROMPT_CHARACTERS) if prompt is None else prompt]
         ):
+            outcome.document["notes"].clear()  # a note is told once, but each turn of a conversation has its own
             on_text = (lambda text: None) if as_json else _stream
             try:
                 reply = chat.reply(
@@ -90,5 +92,5 @@ def generate(
                 tell("error", error)
                 continue
             on_text("\n")
-            _tell_speed(reply)
+            _tell_ending(reply, outcome.progress)
             outcome.document |= vars(reply)

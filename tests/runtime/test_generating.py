@@ -30,6 +30,7 @@ def test_an_ordinary_model_writes_what_transformers_does(roleq, tmp_path):
     tokens = AutoModelForCausalLM.from_pretrained("m").generate(**prompt, max_new_tokens=8)[0]
     reply = roleq("generate", "m", "hi", "--temperature", 0, "--max-tokens", 8, "--json").json
     assert (reply["prompt_tokens"], reply["new_tokens"], reply["engine"]) == (len(tokens) - 8, 8, "transformers")
+    assert reply["notes"] == ["the reply reached --max-tokens."]
     assert reply["text"] == byte_tokenizer().decode(tokens[-8:], skip_special_tokens=True).rstrip("\ufffd")
 
 
@@ -80,6 +81,7 @@ def test_a_terminal_gets_a_conversation_that_remembers(roleq, model, monkeypatch
     replies = [chat.reply(text, max_tokens=3, ignore_eos=True) for text in ("one", "two")]
     assert (ran.code, ran.out) == (0, "".join(f"{reply.text}\n" for reply in replies))
     assert replies[1].prompt_tokens > 2 * replies[0].prompt_tokens
+    assert ran.err.count("reached --max-tokens") == 2
 
 
 def test_a_prompt_beyond_the_context_is_refused_with_both_lengths(roleq, model):
