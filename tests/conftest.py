@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from roleq_cli.commands.app import run
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or one test process would spin on the core that the other needs
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -110,7 +110,7 @@ def test_the_other_paths_pass_the_same_tests(path, request):
     # The two VNNI paths differ only in the product, and the decoder is slow to compile.
     files = [request.path] + [request.path.with_name("test_decoder.py")] * ("VNNI" not in path)
     chosen = "not paths and not compile and (product or (stock and mistral and not alternating))"
-    tests = [*files, "-q", "-k", chosen]
+    tests = [*files, "-q", "--numprocesses=0", "-k", chosen]
     ran = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
 
