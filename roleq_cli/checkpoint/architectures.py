@@ -46,6 +46,7 @@ class Architecture:
     fixed_stream: str | None = None  # why the residual stream cannot be rotated, if it cannot
     # For the families that the lean decoder runs: the config's settings where it leaves them out.
     lean_defaults: tuple[tuple[str, object], ...] | None = None
+    slides: bool | str = True  # whether it heeds a `sliding_window`, or the config's switch that says so
     gguf: GgufFamily | None = None
 
     @cached_property
@@ -76,7 +77,7 @@ class Architecture:
 
 _LLAMA = Architecture()
 _QWEN = replace(
-    _LLAMA, lean_defaults=(("use_sliding_window", False), ("sliding_window", 4096), ("max_window_layers", 28))
+    _LLAMA, lean_defaults=(("sliding_window", 4096), ("max_window_layers", 28)), slides="use_sliding_window"
 )
 _GGUF_LLAMA = GgufFamily("llama", ("_proj",), pairs_neighbours=True, rope_tensor=True)
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -89,7 +90,7 @@ _LATER_GEMMA = replace(
 )
 
 ARCHITECTURES = {
-    "llama": replace(_LLAMA, lean_defaults=(("use_sliding_window", False),), gguf=_GGUF_LLAMA),
+    "llama": replace(_LLAMA, lean_defaults=(), slides=False, gguf=_GGUF_LLAMA),
     "mistral": replace(_LLAMA, lean_defaults=(("sliding_window", 4096),), gguf=_GGUF_LLAMA),
     "qwen2": replace(_QWEN, gguf=GgufFamily("qwen2", _QKV, square_attention=True)),
     "qwen3": replace(_QWEN, gguf=GgufFamily("qwen3", _QKV)),

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from roleq_cli.runtime.kernels.rows import largest_magnitude
 from roleq_cli.ternary.kernels.compiling import summing_kernel
-from roleq_cli.ternary.kernels.scalars import as_float
 
 
 @summing_kernel
@@ -12,14 +12,11 @@ def round_rows(
 ) -> None:
     """out · steps ≈ values · scales, with a step for each row. If `dots` has room, dots += Σ values · partner."""
     scaled = np.empty(len(scales), np.float32)
-    bits = scaled.view(np.uint32)
     for row in range(len(values)):
-        line, rounded, largest = values[row], out[row], np.uint32(1 << 28)
+        line, rounded = values[row], out[row]
         for i in range(len(line)):
             scaled[i] = line[i] * scales[i]
-        for i in range(len(line)):  # a maximum of integers runs in vector lanes, and one of floats does not
-            largest = max(largest, np.uint32(bits[i] & np.uint32(0x7FFFFFFF)))
-        steps[row] = as_float(largest) / np.float32(127)
+        steps[row] = largest_magnitude(scaled) / np.float32(127)
         inverse = np.float32(1) / steps[row]
         for i in range(len(line)):
             rounded[i] = np.int32(np.rint(scaled[i] * inverse))

@@ -17,10 +17,10 @@ class Settings:
     rope: Rope
 
 
-def _windows(config: dict[str, Any], blocks: int) -> list[int]:
+def _windows(config: dict[str, Any], switch: bool | str) -> list[int]:
     """How far back each block attends."""
-    longest, window = config["max_position_embeddings"], config.get("sliding_window")
-    if not window or not config.get("use_sliding_window", True):
+    blocks, longest = config["num_hidden_layers"], config["max_position_embeddings"]
+    if not (window := config.get("sliding_window")) or not (config.get(switch) if isinstance(switch, str) else switch):
         return [longest] * blocks
     kinds, first = config.get("layer_types") or [None] * blocks, config.get("max_window_layers", 0)
     slides = [kind == "sliding_attention" if kind else block >= first for block, kind in enumerate(kinds)]
@@ -29,16 +29,13 @@ def _windows(config: dict[str, Any], blocks: int) -> list[int]:
 
 def lean_settings(anatomy: Anatomy, given: dict[str, Any]) -> Settings | None:
     """None unless the config and the shapes are as the kernels take them, which check no bounds."""
-    defaults = dict(anatomy.architecture.lean_defaults or ())
-    config: dict[str, Any] = defaults | given
-    if "use_sliding_window" not in defaults:  # the family has no such switch
-        config.pop("use_sliding_window", None)
+    config: dict[str, Any] = dict(anatomy.architecture.lean_defaults or ()) | given
     attention, width = anatomy.halves[0].branches[0], anatomy.width
     try:
         heads = config["num_attention_heads"]
         value_heads, size = config.get("num_key_value_heads") or heads, attention.writer.shape[1] // heads
         rope = rope_of(config, size, partial=len(attention.readers) == 1)
-        windows, epsilon = _windows(config, config["num_hidden_layers"]), float(config["rms_norm_eps"])
+        windows, epsilon = _windows(config, anatomy.architecture.slides), float(config["rms_norm_eps"])
         if not all(type(count) is int and count > 0 for count in (heads, value_heads, size, *windows)):
             return None
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):

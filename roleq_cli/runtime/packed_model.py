@@ -58,14 +58,16 @@ class PackedModel:
         return Entry(description.layout, partial(self.source.packed.matrix, description), flipped, bias)
 
     def gain(self, norm: str, length: int) -> np.ndarray:
-        if (vector := self.vector(f"{norm}.weight", length)) is None:
-            raise RoleqError(f"has no tensor '{norm}.weight', which its architecture needs.")
-        return vector
+        return self._floats(self.anatomy.require(f"{norm}.weight"), length)
 
     def vector(self, path: str, length: int) -> np.ndarray | None:
         """A kept parameter, if the model has it."""
-        if (tensor := self.source.packed.kept.get(self.anatomy.name_of(path) or path)) is None:
-            return None
-        if tensor.shape != (length,) or tensor.dtype not in FLOAT_NAMES:
-            raise RoleqError(f"{tensor.name!r} is {tensor.dtype} {list(tensor.shape)}, not {length} floats.")
+        name = self.anatomy.name_of(path)
+        return None if name is None else self._floats(name, length)
+
+    def _floats(self, name: str, length: int) -> np.ndarray:
+        if (shape := self.anatomy.shapes[name]) != (length,):
+            raise RoleqError(f"{name!r} has the shape {list(shape)}, and not {length} floats.")
+        if (tensor := self.source.packed.kept[name]).dtype not in FLOAT_NAMES:
+            raise RoleqError(f"{name!r} is {tensor.dtype}, not floats.")
         return float_values(tensor).astype(np.float32)

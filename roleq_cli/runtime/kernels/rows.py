@@ -14,7 +14,7 @@ f32 = np.float32
 def largest_magnitude(values: np.ndarray) -> float:
     """At least a tiny number, so that it can be divided by. NaN if any value is."""
     bits, largest = values.view(np.uint32), np.uint32(1 << 27)
-    for i in range(len(bits)):
+    for i in range(len(bits)):  # a maximum of integers runs in vector lanes, and one of floats does not
         largest = max(largest, np.uint32(bits[i] & np.uint32(0x7FFFFFFF)))
     return as_float(largest)
 
