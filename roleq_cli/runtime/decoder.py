@@ -9,6 +9,7 @@ from roleq_cli.checkpoint.integrity import check_data
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.errors import RoleqError, about
 from roleq_cli.runtime.engine import check_tokens, shared_length
+from roleq_cli.runtime.float_ends import FloatEnds, has_float_ends
 from roleq_cli.runtime.kernels.attention import Cache
 from roleq_cli.runtime.kernels.cpu import QUERIES, STRIP
 from roleq_cli.runtime.kernels.product import BATCH_TOKENS, PRECISE_TERMS, USUAL_TERMS
@@ -69,8 +70,10 @@ class Decoder:
         self.model, self._activations = _float_parts(model, settings), _new_activations(anatomy)
         self.vocabulary = min(anatomy.shapes[name][0] for name in anatomy.ends)
         entries = [model.entry(site, model.vector(f"{site.path}.bias", site.shape[0])) for site in anatomy.sites]
+        self._float_ends = FloatEnds(model) if has_float_ends(model) else None
+        ends = [] if self._float_ends else [model.entry(name) for name in anatomy.ends]
         with Workers(threads) as workers:
-            (self.store,) = build_stores([[*entries, *map(model.entry, anatomy.ends)]], workers)
+            (self.store,) = build_stores([entries + ends], workers)
         table, terms = self.store.table, PRECISE_TERMS if precise else USUAL_TERMS
         readers = max(self.model.attention_readers, self.model.mlp_readers)
         self._rooms = (
@@ -99,21 +102,25 @@ class Decoder:
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         """Those of the token after this sequence. They hold until the next call."""
-        rope, tokens = self._settings.rope, list(tokens)
+        rope, now, tokens = self._settings.rope, self._activations, list(tokens)
         is_long = len(tokens) > rope.short_length
         known = shared_length(self._tokens, tokens) if is_long == self._is_long else 0
         check_tokens(tokens[known:], self.vocabulary)
         use_threads(self._threads)
         self._make_room(len(tokens))
         self._tokens = []  # in case of an interrupt
-        parts = [tuple(part) for part in (self.model, self.store, self._cache, self._activations, *self._rooms)]
+        parts = [tuple(part) for part in (self.model, self.store, self._cache, now, *self._rooms)]
         for start in range(known, len(tokens), BATCH_TOKENS):
             stop = min(start + BATCH_TOKENS, len(tokens))
             batch, angles = np.array(tokens[start:stop], np.int64), rope.angles(start, stop, is_long)
             self._rooms[0].opens[0] = start == 0
+            if self._float_ends:
+                now.stream[: len(batch)] = self._float_ends.embed(batch)
             step(*parts, batch, start, angles, stop == len(tokens))
+        if self._float_ends:
+            self._float_ends.write_logits(now.inputs[0], now.logits[0])
         self._tokens, self._is_long = tokens, is_long
-        return self._activations.logits[0]
+        return now.logits[0]
 
 
 def lean_decoder(source: Checkpoint, threads: int | None = None, precise: bool = False) -> Decoder | None:
@@ -125,12 +132,10 @@ def lean_decoder(source: Checkpoint, threads: int | None = None, precise: bool =
     model = PackedModel(source)
     anatomy = model.anatomy
     with about(f"{source.label}:"):
-        all_packed = all(map(model.description, anatomy.sites)) and all(map(model.description, anatomy.ends))
-        if (
-            not all_packed
-            or model.why_not_runnable()
-            or not (settings := lean_settings(model.anatomy, model.source.config or {}))
-        ):
+        has_ends = all(map(model.description, anatomy.ends)) or has_float_ends(model)
+        if not (has_ends and all(map(model.description, anatomy.sites))) or model.why_not_runnable():
+            return None
+        if not (settings := lean_settings(anatomy, source.config or {})):
             return None
     with Workers(threads) as workers:
         check_data(source.packed, workers)

@@ -63,6 +63,22 @@ def test_logits_are_those_of_stock_transformers(tmp_path, case):
         assert relative_difference(torch.tensor(usual.logits(tokens.tolist())), expected) < 0.08
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tied", "made_by"),
+    [("float32", True, "convert"), ("bfloat16", True, "quantize"), ("float16", False, "quantize")],
+)
+def test_an_embedding_and_a_head_in_floats_give_the_logits_of_stock_transformers(tmp_path, dtype, tied, made_by):
+    save_tiny_model(tmp_path / "m", dtype=getattr(torch, dtype), tie_word_embeddings=tied, max_position_embeddings=200)
+    if made_by == "convert":
+        convert("m", target="gguf", skip="distillation")
+    else:
+        roleq_cli.quantize("m", "out")
+    decoder, (tokens,) = lean_decoder(open_source("out"), precise=True), some_tokens(1, 200)
+    expected = stock_logits(roleq_cli.unpack("out", dtype="float32").output, tokens[None])[0]
+    for length in (1, 2, 200):
+        assert relative_difference(torch.tensor(decoder.logits(tokens[:length].tolist())), expected[length - 1]) < 1e-3
+
+
 def test_a_config_in_the_older_style_gives_the_same_logits(tmp_path):
     convert(save_tiny_model(tmp_path / "m", *CASES["llama3 rope"][:1], **CASES["llama3 rope"][1]))
     expected, config = (

@@ -11,14 +11,19 @@ from roleq_cli.runtime.kernels.product import multiply
 from roleq_cli.runtime.kernels.relaying import read_row
 from roleq_cli.runtime.kernels.store import INPUTS, Room, Store
 from roleq_cli.runtime.kernels.team import new_team, take, taken
+from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.kernels.compiling import bare_kernel, parallel_kernel
-from roleq_cli.ternary.kernels.scalars import as_float
+from roleq_cli.ternary.kernels.scalars import widened
 
 ROTATION_SHARES = 16
+_HALF = FloatType.FLOAT16.layout
 
 
 class Model(NamedTuple):
-    """The store holds each block's matrices in order, then the embedding, then the head unless it is tied."""
+    """The store holds each block's matrices in order, then the embedding, then the head unless it is tied.
+
+    If it lacks those two, the caller fills the stream, and finds the final state in the first row of the inputs.
+    """
 
     gains: np.ndarray  # [2 × blocks + 1, width]
     head_gains: np.ndarray  # [blocks, 2, head size] for queries and keys, or no blocks
@@ -85,13 +90,12 @@ def _add_and_norm(
 @bare_kernel
 def _add_rotated_share(model: Model, share: int, stream: np.ndarray, line: np.ndarray, out: np.ndarray) -> None:
     """Some rows' part of Rᵀ · diag(gain) · R · stream."""
-    narrow, rebias = np.uint32, np.float32(2.0**112)
     for i in range(len(out)):
         out[i] = 0
     for row in range(share * len(out) // ROTATION_SHARES, (share + 1) * len(out) // ROTATION_SHARES):
         keys, total = model.rotation[row], np.float32(0)
         for i in range(len(out)):
-            line[i] = as_float(narrow((np.int32(np.int16(keys[i])) << 13) & 0x8FFFE000)) * rebias
+            line[i] = widened(keys[i], _HALF)
             total += line[i] * stream[i]
         total *= model.gains[-1, row]
         for i in range(len(out)):
@@ -138,9 +142,11 @@ def _work(
         now.outputs[:count],
         model.attention_readers + model.mlp_readers + 2,
     )
-    while take(team, worker, count):
+    embedding = per_block * len(model.windows)
+    has_ends = len(store.table) > embedding
+    while take(team, worker, count * has_ends):
         token = taken(team, worker)
-        read_row(store, per_block * len(model.windows), tokens[token], now.stream[token])
+        read_row(store, embedding, tokens[token], now.stream[token])
     for block in range(len(model.windows)):
         attention = per_block * block
         mlp = attention + model.attention_readers + 1
@@ -168,7 +174,8 @@ def _work(
             rows.gated(results[token], results[token][hidden:], live[token][:hidden])
         multiply(team, worker, store, mlp + model.mlp_readers, one, live, results, room)
     _leave(team, worker, model, now, count - 1)
-    multiply(team, worker, store, len(store.table) - 1, one, now.inputs[:1], now.logits, head_room)
+    if has_ends:
+        multiply(team, worker, store, len(store.table) - 1, one, now.inputs[:1], now.logits, head_room)
 
 
 @parallel_kernel

@@ -7,18 +7,15 @@ from numba.extending import overload
 
 from roleq_cli.ternary.float_types import FloatLayout
 from roleq_cli.ternary.kernels.compiling import kernel, summing_kernel
-from roleq_cli.ternary.kernels.scalars import as_float
+from roleq_cli.ternary.kernels.scalars import as_float, widened
 
 _RUN = 1024
 
 
 @kernel
 def _widen_halves(keys: np.ndarray, layout: FloatLayout, factor: float, out: np.ndarray) -> None:
-    narrow = np.uint32
-    shift, rebias = narrow((23 - layout.mantissa_bits) & 31), factor * 2.0 ** (127 - layout.bias)
     for i in range(len(keys)):
-        sign = narrow(narrow(keys[i] & narrow(0x8000)) << narrow(16))
-        out[i] = as_float(narrow(sign | narrow(narrow(keys[i] & narrow(0x7FFF)) << shift))) * rebias
+        out[i] = widened(keys[i], layout) * factor
 
 
 @kernel

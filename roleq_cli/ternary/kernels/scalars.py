@@ -43,6 +43,15 @@ def shift_right(typing_context: Any, bits: Any, places: Any) -> Any:
 
 
 @kernel
+def widened(key: np.uint16, layout: FloatLayout) -> np.float32:
+    """A finite 16-bit key's value, by steps that run in vector lanes."""
+    narrow = np.uint32
+    sign = narrow(narrow(key & narrow(0x8000)) << narrow(16))
+    magnitude = shift_left(narrow(key & narrow(0x7FFF)), narrow(23 - layout.mantissa_bits))
+    return as_float(narrow(sign | magnitude)) * as_float(narrow((254 - layout.bias) << 23))
+
+
+@kernel
 def key_of(value: float, exponent: int, layout: FloatLayout, upward: bool) -> int:
     """The key of value · 2^exponent ≥ 0, rounded upward or to nearest. Too large a value gives infinity."""
     if value == 0:
