@@ -122,7 +122,7 @@ RECIPES = {
     (RecipeName.PAPER, Effort.STANDARD): _STANDARD,
     (RecipeName.PAPER, Effort.THOROUGH): Recipe(),
     (RecipeName.BEST, Effort.QUICK): replace(
-        _BEST, text_windows=96, ranking_windows=12, feedback_windows=64, openings=1024, steps=32
+        _BEST, text_windows=164, ranking_windows=16, feedback_windows=96, openings=1024, steps=64
     ),
     (RecipeName.BEST, Effort.STANDARD): replace(
         _BEST, text_windows=480, rotation_steps=80, ranking_windows=24, feedback_windows=256, openings=2048, steps=224
