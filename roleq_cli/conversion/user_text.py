@@ -1,6 +1,7 @@
 """Calibration text from a user's file: .txt, .jsonl or .parquet."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from torch import Tensor
 from roleq_cli.conversion.recipes import Recipe
 from roleq_cli.errors import RoleqError, about, library_errors, os_errors
 from roleq_cli.progress import Note, Progress
+from roleq_cli.ternary.workers import runs
 
 LEAST_WINDOWS = 8
 MAX_RECORD_CHARACTERS = 20_000_000
 _CHARACTERS_READ_PER_TOKEN = 16  # about four times what is needed, so that windows come from many documents
+_ONE_CHAT_IN = 3
+_EXCHANGE_SENTENCES = 4
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -80,6 +84,18 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     return [tokenizer.bos_token_id] if tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id] else []
 
 
+def _as_chat(window: Tensor, tokenizer: Any) -> Tensor:
+    """Its sentences dealt out to a user and an assistant, so that the template's own tokens are calibrated too."""
+    sentences = re.split(r"(?<=[.!?])\s+", tokenizer.decode(window, skip_special_tokens=True))
+    messages = []
+    for run in runs(len(sentences), _EXCHANGE_SENTENCES):
+        asked, *answered = sentences[run]
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": " ".join(answered)}]
+    with library_errors("the model's chat template fails on it"):
+        chat = tokenizer(tokenizer.apply_chat_template(messages, tokenize=False), add_special_tokens=False).input_ids
+    return torch.cat((window.new_tensor(chat), window))[: len(window)]
+
+
 def read_calibration(
     path: Path, tokenizer: Any, vocabulary: int, recipe: Recipe, seed: int, progress: Progress
 ) -> Tensor:
@@ -106,4 +122,9 @@ def read_calibration(
     if count < wanted:
         progress(Note(f"{path}: has {len(tokens):,} tokens; {wanted * length:,} would give a better model."))
     chosen = torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:wanted]
-    return torch.cat((opening.expand(len(chosen), -1), tokens[: count * length].view(count, length)[chosen]), dim=1)
+    windows = torch.cat((opening.expand(len(chosen), -1), tokens[: count * length].view(count, length)[chosen]), dim=1)
+    if tokenizer.chat_template:
+        for window in windows[1::_ONE_CHAT_IN]:
+            if set(window[len(opening) :].tolist()).isdisjoint(tokenizer.all_special_ids):  # else it is chat already
+                window[:] = _as_chat(window, tokenizer)
+    return windows

@@ -253,6 +253,19 @@ def test_openings_begin_with_many_tokens_and_as_a_chat_does_unless_all_texts_beg
     assert opening_batches(job, text, tokenizer) == []
 
 
+def test_a_third_of_plain_text_is_dealt_out_as_chat_if_the_model_has_a_template():
+    def windows(line, tokenizer):
+        Path("t.txt").write_text(f"{line}\n" * 200)
+        tokens = read_calibration(Path("t.txt"), tokenizer, VOCABULARY, replace(PAPER, window=64), 42, silent)
+        return tokenizer.batch_decode(tokens[:6])
+
+    line = "Is it so? Yes.  It is! Quite so"  # with its newline, half a window
+    plain, chat = f"{line}\n" * 2, "<s>user: Is it so?</s><s>assistant: Yes. It is! Quite so\nIs it so?</s>"
+    assert windows(line, byte_tokenizer(None)) == [plain] * 6
+    assert [chat.startswith(window) or window for window in windows(line, byte_tokenizer())] == [plain, True, plain] * 2
+    assert windows("<s>user: Fine.</s>", byte_tokenizer()) == windows("<s>user: Fine.</s>", byte_tokenizer(None))
+
+
 def test_calibration_reads_alike_in_every_form():
     lines = sentences(30)
     chats = [[{"role": "user", "content": line}] for line in lines]
