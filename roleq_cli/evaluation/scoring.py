@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from roleq_cli.errors import RoleqError
 from roleq_cli.ternary.workers import runs
 
-_LOGIT_ROWS = 256
+_LOGIT_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def _head_of(model: Any, probe: Tensor) -> Callable[[Tensor], Tensor]:
     factor = (getattr(model.config, "logit_scale", None) or 1) / (getattr(model.config, "logits_scaling", None) or 1)
 
     def logits(states: Tensor) -> Tensor:
-        values = head(states.to(probe.device)) * factor
+        values = head(states.to(probe.device)).mul_(factor)
         return (values / cap).tanh() * cap if cap else values
 
     ours, theirs = logits(model.base_model(probe).last_hidden_state), model(probe).logits

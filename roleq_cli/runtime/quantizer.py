@@ -81,11 +81,9 @@ class RoleqQuantizer(HfQuantizer):
                 for path, _ in model.named_parameters():  # transformers would fill a missing one at random
                     if path not in model.all_tied_weights_keys and ".experts." not in path:
                         anatomy.require(path)
-        ours = [
-            re.escape(file.contents.separator),
-            r"\.experts\.",
-            *(rf"{re.escape(m.name)}$" for m in file.contents.matrices if ".experts." not in m.name),
-        ]
+        # Each key is held against each pattern, so all blocks share theirs.
+        names = (re.sub(r"\d+", r"\\d+", re.escape(matrix.name)) for matrix in file.contents.matrices)
+        ours = [re.escape(file.contents.separator), r"\.experts\.", *(f"{name}$" for name in names)]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
         return model
 
