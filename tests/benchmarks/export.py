@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from gguf import GGUFReader, dequantize
+from tokenizers import Tokenizer
 from torch import nn
 from transformers import AutoTokenizer
 
@@ -47,7 +48,11 @@ def in_llama_cpp(model, exported, text, context, windows):
     tokenizer = AutoTokenizer.from_pretrained(model)
     turns = [{"role": "user", "content": QUESTIONS[0]}, {"role": "assistant", "content": "Paris."}]
     samples = TEXTS | {"chat": tokenizer.apply_chat_template(turns, tokenize=False), "WikiText-2": text}
-    figures = {"same_ids": {kind: token_ids(exported, s) == tokenizer(s).input_ids for kind, s in samples.items()}}
+    ids, rules = {s: token_ids(exported, s) for s in samples.values()}, Tokenizer.from_file(f"{model}/tokenizer.json")
+    figures = {
+        "same_ids": {kind: ids[s] == tokenizer(s).input_ids for kind, s in samples.items()},
+        "same_ids_as_tokenizer.json": {kind: ids[s] == rules.encode(s).ids for kind, s in samples.items()},
+    }
     tokens, theirs = map(torch.from_numpy, log_chances(exported, text, context, windows))
     dense, labels = load_dense(open_source(model), torch.device("cpu")), tokens[:, context // 2 + 1 :, None]
     with torch.no_grad():
@@ -58,7 +63,7 @@ def in_llama_cpp(model, exported, text, context, windows):
     figures["difference"] = target(abs(found / unpacked - 1), at_most=0.02)
     figures["cost of the ends"] = cost_of_ends(model, dense, exported, tokens.long())
     chat = ("--jinja", "-cnv", "-st", "--no-display-prompt", "--seed", 42, "-t", 2, "-c", 1024, "-n", 500)
-    figures["answers"] = {q: run_llama("llama-completion", exported, *chat, "-p", q).strip() for q in QUESTIONS[:3]}
+    figures["answers"] = {q: run_llama("llama-completion", exported, *chat, "-p", q).strip() for q in QUESTIONS}
     return figures
 
 

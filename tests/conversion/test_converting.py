@@ -260,9 +260,9 @@ def test_a_third_of_plain_text_is_dealt_out_as_chat_if_the_model_has_a_template(
         return tokenizer.batch_decode(tokens[:6])
 
     line = "Is it so? Yes.  It is! Quite so"  # with its newline, half a window
-    plain, chat = f"{line}\n" * 2, "<s>user: Is it so?</s><s>assistant: Yes. It is! Quite so\nIs it so?</s>"
+    plain, chat = f"{line}\n" * 2, "<s>user: Is it so?</s><s>assistant: Yes. It is! Quite so\nIs it so?</s><s>use"
     assert windows(line, byte_tokenizer(None)) == [plain] * 6
-    assert [chat.startswith(window) or window for window in windows(line, byte_tokenizer())] == [plain, True, plain] * 2
+    assert windows(line, byte_tokenizer()) == [plain, chat, plain] * 2
     assert windows("<s>user: Fine.</s>", byte_tokenizer()) == windows("<s>user: Fine.</s>", byte_tokenizer(None))
 
 
