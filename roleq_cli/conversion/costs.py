@@ -124,7 +124,9 @@ def _memory_bytes(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic, wor
     hidden, half_weights = widest.branches[0].writer.shape[1], sum(site.weights for site in widest.sites)
     hessians, batch = 4 * hidden**2 * (4 + len(widest.branches)), 24 * hidden * BATCH_WINDOWS * recipe.window
     cache = min(CACHE_BYTES, counts.written_cache_bytes * counts.tokens // recipe.window)
-    student = counts.weights * counts.planes + 3 * counts.activations * recipe.window * (1 + counts.planes)
+    # Bytes for each activation until the backward pass. Further planes make copies, to gather and to add up.
+    kept = 3 * (1 + counts.planes) + 5 * recipe.runs(Stage.PLANES)
+    student = counts.weights * counts.planes + kept * counts.activations * recipe.window
     if arithmetic.frugal:
         inputs = 4 * anatomy.width * recipe.window * len(anatomy.halves)
         student = counts.weights * counts.planes / 5 + inputs + 5 * half_weights * counts.planes + batch
