@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from roleq_cli.choices import Choice
 from roleq_cli.ternary.roles import AxisRule
 
-DEFAULT_BITS = 2.93
+DEFAULT_BITS = 2.93  # the least measured at which a 1.7B answers everyday questions well
 
 
 class Stage(Choice):

@@ -22,6 +22,7 @@ RUNS = {
     "135m-instruct-c4": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, 10, None)),
     "135m-instruct-gguf": (f"{SMALL}-Instruct", 8, "best", "quick", None, (None, 10, None)),
     "135m-instruct-original": (f"{SMALL}-Instruct", 8, None, None, None, (None, None, None)),
+    "135m-instruct-paper": (f"{SMALL}-Instruct", 8, "paper", "quick", 2.93, (None, 10, None)),
     "135m-instruct-own-text": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, None, None)),
     "1.7b-paper-quick": (LARGE, 4, "paper", "quick", 1.69, (100, 120, 10)),
     "1.7b-best-quick": (LARGE, 4, "best", "quick", 1.69, (32, 120, 10)),

@@ -17,11 +17,12 @@ def points(pattern):
     return sorted((run["file_bytes"] / 1e6, run["perplexity"]) for run in runs if "perplexity" in run)
 
 
-def draw(axes, label, marks, colour, line="-"):
+def draw(axes, label, marks, colour, line="-", below=False):
     marks = [(size, figure["figure"] if isinstance(figure, dict) else figure) for size, figure in marks]
     axes.plot(*zip(*marks, strict=True), marker="o", linestyle=line, color=colour, label=label)
     for mark in marks:
-        axes.annotate(f"{mark[1]:.3g}", mark, xytext=(5, 4), textcoords="offset points", color=colour)
+        offset = (-28, -10) if below else (-4, 7)
+        axes.annotate(f"{mark[1]:.3g}", mark, xytext=offset, textcoords="offset points", color=colour)
 
 
 def main():
@@ -29,7 +30,7 @@ def main():
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     for axes, (model, effort) in zip(panels, (("1.7b", "quick"), ("135m", "standard")), strict=True):
         for recipe, colour in (("best", "tab:blue"), ("paper", "tab:orange")):
-            draw(axes, f"roleq, {recipe}", points(f"{model}-{recipe}-{effort}*"), colour)
+            draw(axes, f"roleq, {recipe}", points(f"{model}-{recipe}-{effort}*"), colour, below=recipe == "best")
         name, original = ORIGINALS[model]
         axes.axhline(original, color="grey", linestyle=":", label="the original")
         axes.set(title=f"{name}, {effort}", xlabel="file size, MB", ylabel="WikiText-2 perplexity", yscale="log")
