@@ -1,5 +1,7 @@
 """Choosing the units that get a second and a third plane, before error feedback rounds them."""
 
+from bisect import bisect
+
 import torch
 from torch import Tensor
 
@@ -28,19 +30,21 @@ def allocate(plan: OutputPlan, scores: Tensors, budget: Budget) -> dict[Site, Te
     sizes = [len(scores[site.path]) for site in sites]
     worth = torch.cat([scores[site.path].double() / plan.units_and_length(site)[1] for site in sites])
     # The sort is stable, so a unit's third plane never comes before its second.
-    order = torch.cat((worth, worth * PLANE_NOISE)).argsort(descending=True, stable=True) % len(worth)
+    order = torch.cat((worth, worth * PLANE_NOISE)).argsort(descending=True, stable=True)
 
-    def depths(taken: int) -> dict[Site, Tensor]:
-        return dict(zip(sites, (1 + order[:taken].bincount(minlength=len(worth))).split(sizes), strict=True))
+    def depths(taken: Tensor) -> dict[Site, Tensor]:
+        return dict(zip(sites, (1 + (taken % len(worth)).bincount(minlength=len(worth))).split(sizes), strict=True))
 
-    def is_affordable(taken: int) -> bool:
-        return budget.allows(plan, plane_units(depths(taken)))
+    def affordable(wanted: Tensor) -> Tensor:
+        def is_too_many(count: int) -> bool:
+            return not budget.allows(plan, plane_units(depths(wanted[:count])))
 
-    low, high = 0, len(order)
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if is_affordable(middle) else (low, middle - 1)
-    return depths(low)
+        return wanted[: bisect(range(1, len(wanted) + 1), False, key=is_too_many)]
+
+    # A plane's first unit also pays for its index and its place in the header. What is too little for that
+    # goes to the planes that are begun.
+    plane_of = torch.repeat_interleave(torch.tensor(sizes * 2))
+    return depths(affordable(order[torch.isin(plane_of[order], plane_of[affordable(order)])]))
 
 
 def plane_units(depths: dict[Site, Tensor]) -> PlaneUnits:

@@ -15,9 +15,11 @@ import roleq_cli
 from roleq_cli import Note, RoleqError, Step
 from roleq_cli.checkpoint.sources import open_source
 from roleq_cli.conversion import converting, layers, preflight, recipes, work
+from roleq_cli.conversion.budget import Budget
 from roleq_cli.conversion.costs import Costs
 from roleq_cli.conversion.openings import opening_batches
 from roleq_cli.conversion.own_text import write_calibration
+from roleq_cli.conversion.planes import allocate, plane_units
 from roleq_cli.conversion.rotation import rotate
 from roleq_cli.conversion.user_text import read_calibration
 from roleq_cli.progress import silent
@@ -95,6 +97,15 @@ def test_a_size_limits_the_whole_output_and_the_least_is_named(model, text):
     for size in (least, least + 7000):
         convert(model, size=size, calibration=text, force=True)
         assert size - 110 <= len(weights_of("out")) <= size  # 0.02 bits of 41,472 weights
+
+
+def test_a_size_is_filled_even_where_the_next_best_unit_would_begin_a_plane(model):
+    plan, generator = float32_job(model, PAPER)[0].plan, torch.Generator().manual_seed(42)
+    scores = {site.path: torch.rand(units, generator=generator) ** 8 for site, (units,) in plan.full(1).items()}
+    least = plan.planned_header(plan.full(1)).file_bytes
+    for size in range(least + 2000, least + 9000, 350):
+        depths = allocate(plan, scores, Budget(size, in_bytes=True))
+        assert size - 110 <= plan.planned_header(plane_units(depths)).file_bytes <= size
 
 
 def test_too_few_bits_are_refused_with_a_number_that_works(roleq, model):
@@ -212,6 +223,7 @@ def test_the_default_recipe_survives_units_that_are_all_zero(tmp_path, text, tar
 
 def test_an_expert_that_no_token_reaches_gets_the_data_free_fit(tmp_path):
     folder = save_tiny_model(tmp_path / "m", "mixtral", num_local_experts=8, num_experts_per_tok=1)
+    (folder / "chat_template.jinja").unlink()  # it would bring in other tokens
     Path("one.txt").write_text("a" * 800)
     assert "no calibration token" in notes_of(
         folder, calibration="one.txt", skip=["rotation", "planes", "distillation"]
