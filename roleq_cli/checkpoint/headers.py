@@ -17,7 +17,7 @@ _METADATA = "__metadata__"
 _IMPOSTORS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     (rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]{2}", "an HTML or XML page, such as a server sends on an error"),
-    (rb"GGUF", "a GGUF file, which only `roleq account NAME.gguf` reads"),
+    (rb"GGUF", "a GGUF file, which llama.cpp runs and only `roleq account NAME.gguf` reads"),
     (rb"PK\x03\x04", "a zip archive, such as a pickled PyTorch checkpoint, which roleq never unpickles"),
     (rb"\x80[\x02-\x05][^\x00]", "a pickle, which roleq never unpickles"),
     (rb'\s*{\s*"', "JSON text"),

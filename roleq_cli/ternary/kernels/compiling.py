@@ -39,7 +39,7 @@ class _Announcer(event.Listener):
     def on_start(self, started: event.Event) -> None:
         if not self.announced:
             self.announced = True
-            self.progress(Note("compiling kernels for this CPU; later runs reuse them."))
+            self.progress(Note("compiling this job's kernels, for up to a minute; later runs reuse them."))
 
     def on_end(self, ended: event.Event) -> None:
         """Nothing more is said."""
