@@ -1,9 +1,9 @@
 """With the trits frozen, train the log-scales and norm gains on KL(teacher ‖ student)."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from roleq_cli.conversion.divergence import Lessons, add_gradients
+from roleq_cli.conversion.divergence import Lessons, add_gradients, mean_divergence
 from roleq_cli.conversion.job import Job
 from roleq_cli.conversion.recipes import Recipe
 from roleq_cli.conversion.work import Tensors
@@ -11,6 +11,7 @@ from roleq_cli.progress import Step
 
 _WARM_UP_SHARE = 0.05
 _BETAS = (0.9, 0.99)
+_KEPT_SHARES = (1.0, 0.5)
 
 
 def _parameters(job: Job) -> list[dict[str, object]]:
@@ -31,12 +32,29 @@ def _rate(recipe: Recipe, divergence: float) -> float:
     return recipe.rate * min(divergence / recipe.full_rate_divergence, 1.0) ** 0.5
 
 
-def distill(job: Job, lessons: Lessons, divergence: float) -> None:
-    """For a student that starts at this divergence."""
+def _keep_what_helps(job: Job, held_out: Lessons, starts: dict[nn.Parameter, Tensor], divergence: float) -> None:
+    """Part of each change is noise, and for a student that starts near most of it is."""
+    changes = {p: (p - start).nan_to_num() for p, start in starts.items()}  # a zero scale's logarithm is infinite
+
+    def keep(share: float) -> None:
+        for parameter, start in starts.items():
+            parameter.copy_(start + share * changes[parameter])
+
+    divergences = {0.0: divergence}
+    for share in _KEPT_SHARES:
+        keep(share)
+        divergences[share] = mean_divergence(job, held_out)
+    keep(min(divergences, key=divergences.__getitem__))
+
+
+def distill(job: Job, lessons: Lessons, held_out: Lessons) -> None:
+    """The student ends no farther from the teacher on the held-out text than it began."""
     recipe, work, generator = job.recipe, job.work, job.generator("distillation")
+    divergence = mean_divergence(job, held_out)
     rate = _rate(recipe, divergence)
     optimiser = torch.optim.Adam(_parameters(job), betas=_BETAS, eps=1e-10, foreach=True)
     parameters: list[nn.Parameter] = [p for group in optimiser.param_groups for p in group["params"]]
+    starts = {parameter: parameter.detach().clone() for parameter in parameters}
     epochs = -(-recipe.steps * recipe.step_windows // len(lessons.text))
     batches = torch.cat([torch.randperm(len(lessons.text), generator=generator) for _ in range(epochs)]).split(
         recipe.step_windows
@@ -78,3 +96,4 @@ def distill(job: Job, lessons: Lessons, divergence: float) -> None:
         if done % max(recipe.steps // 16, 1) == 0:
             detail, recent = f"step {done} of {recipe.steps}, KL divergence {sum(recent) / len(recent):.4f}", []
         job.progress(Step("distilling", done, recipe.steps, detail))
+    _keep_what_helps(job, held_out, starts, divergence)

@@ -48,6 +48,6 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
     lessons = Lessons(text, states, Dense(teacher.ends()[1].to(job.network.arithmetic.dtype), job.network.arithmetic))
     if recipe.runs(Stage.DISTILLATION):
         first = calibrating if recipe.fresh_lessons else 0
-        distill(job, lessons[first:training], mean_divergence(job, lessons[training:]))
+        distill(job, lessons[first:training], lessons[training:])
     round_as_stored(job)
     return Student(ends, mean_divergence(job, lessons[training:]))

@@ -132,6 +132,12 @@ def test_each_stage_can_be_skipped_and_feedback_and_distillation_help(model, tex
         assert stage in ("rotation", "refit") or without > whole
 
 
+def test_a_distillation_that_does_harm_is_undone(model, text):
+    convert(model, "wild", calibration=text, recipe=replace(BEST, rate=5.0))
+    convert(model, "without", calibration=text, recipe=BEST, skip="distillation")
+    assert weights_of("wild") == weights_of("without")
+
+
 def test_drift_correction_brings_the_student_nearer(model, text):
     recipes = (replace(BEST, held_out_windows=16, drift_correction=on) for on in (False, True))
     plain, corrected = (convert(model, calibration=text, force=True, recipe=r, skip="distillation") for r in recipes)
