@@ -117,14 +117,15 @@ def read_calibration(
                 f"has {len(tokens):,} tokens; at least {LEAST_WINDOWS * length:,} are needed, "
                 f"and this effort uses up to {wanted * length:,}."
             )
-        if tokens.max() >= vocabulary:
-            raise RoleqError(f"gives the token {int(tokens.max())}, and the model has only {vocabulary:,}.")
+        chosen = torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:wanted]
+        bodies = tokens[: count * length].view(count, length)[chosen]
+        windows = torch.cat((opening.expand(len(chosen), -1), bodies), dim=1)
+        if tokenizer.chat_template:
+            for window in windows[1::_ONE_CHAT_IN]:
+                if set(window[len(opening) :].tolist()).isdisjoint(tokenizer.all_special_ids):  # else chat already
+                    window[:] = _as_chat(window, tokenizer)
+        if (largest := int(max(tokens.max(), windows.max()))) >= vocabulary:
+            raise RoleqError(f"gives the token {largest}, and the model has only {vocabulary:,}.")
     if count < wanted:
         progress(Note(f"{path}: has {len(tokens):,} tokens; {wanted * length:,} would give a better model."))
-    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:wanted]
-    windows = torch.cat((opening.expand(len(chosen), -1), tokens[: count * length].view(count, length)[chosen]), dim=1)
-    if tokenizer.chat_template:
-        for window in windows[1::_ONE_CHAT_IN]:
-            if set(window[len(opening) :].tolist()).isdisjoint(tokenizer.all_special_ids):  # else it is chat already
-                window[:] = _as_chat(window, tokenizer)
     return windows
