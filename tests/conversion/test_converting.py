@@ -284,6 +284,15 @@ def test_a_third_of_plain_text_is_dealt_out_as_chat_if_the_model_has_a_template(
     assert windows("<s>user: Fine.</s>", byte_tokenizer()) == windows("<s>user: Fine.</s>", byte_tokenizer(None))
 
 
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [("{{ raise_exception('no') }}", "chat template fails on it"), ("<pad>", "gives the token 258, and the model has")],
+)
+def test_a_template_that_fails_or_gives_an_unknown_token_is_refused(text, template, cause):
+    with pytest.raises(RoleqError, match=f"text.txt: .*{cause}"):
+        read_calibration(Path(text), byte_tokenizer(template), 258, replace(PAPER, window=64), 42, silent)
+
+
 def test_calibration_reads_alike_in_every_form():
     lines = sentences(30)
     chats = [[{"role": "user", "content": line}] for line in lines]
