@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.benchmarks.harness import RESULTS, ROLEQ, commit, measure, record, target
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL, MIDDLE, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M-Instruct", "1.7B-Instruct"))
 # model, windows, recipe, effort, bits (None for --target gguf), and the limits on perplexity, minutes and GiB
 RUNS = {
     "135m-original": (SMALL, 8, None, None, None, (13.76 * 1.005, None, None)),
@@ -21,9 +21,9 @@ RUNS = {
     "135m-best-standard-2.2": (SMALL, 8, "best", "standard", 2.2, ((32.16 + 13.76) / 2, 60, None)),
     "135m-instruct-c4": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, 10, None)),
     "135m-instruct-gguf": (f"{SMALL}-Instruct", 8, "best", "quick", None, (None, 10, None)),
-    "135m-instruct-original": (f"{SMALL}-Instruct", 8, None, None, None, (None, None, None)),
-    "135m-instruct-paper": (f"{SMALL}-Instruct", 8, "paper", "quick", 2.93, (None, 10, None)),
     "135m-instruct-own-text": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, None, None)),
+    "360m-paper-quick": (MIDDLE, 4, "paper", "quick", 2.2, (None, None, None)),
+    "360m-best-quick": (MIDDLE, 4, "best", "quick", 2.2, (None, None, None)),
     "1.7b-paper-quick": (LARGE, 4, "paper", "quick", 1.69, (100, 120, 10)),
     "1.7b-best-quick": (LARGE, 4, "best", "quick", 1.69, (32, 120, 10)),
     "1.7b-best-quick-2.4": (LARGE, 4, "best", "quick", 2.4, (14.6, 120, 10)),
