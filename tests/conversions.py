@@ -33,7 +33,7 @@ ALONE = Team(EXACT.device)
 
 def convert(model, output="out", *, recipe=PAPER, **options):
     budget = {} if "size" in options else {"bits": 2.8}
-    return roleq_cli.convert(model, output, recipe=recipe, device="cpu", **budget | options)
+    return roleq_cli.convert(model, output, recipe=recipe, **{"device": "cpu"} | budget | options)
 
 
 def float32_job(folder, recipe=PAPER, bits=2.8, team=ALONE):

@@ -37,7 +37,7 @@ def _drift_shares(before: Tensor, after: Tensor, drift: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Walk:
-    """Streams are batches [sequences, tokens, width] in the host's memory. The student has the teacher's first."""
+    """Streams are batches [sequences, tokens, width]. The student has the teacher's first."""
 
     job: Job
     depths: dict[Site, Tensor]
@@ -100,7 +100,7 @@ class _Walk:
                 hessian.add(inputs, drift, _drift_shares(ours, theirs, drift))
             else:
                 hessian.add(inputs)
-            kept.append(inputs.to("cpu", torch.bfloat16))  # saves running the half again
+            kept.append(inputs.to(network.arithmetic.stream_device, torch.bfloat16))  # saves running the half again
             raise Enough
 
         self.watch(half, {branch.writer: tap})
@@ -129,15 +129,15 @@ def _walk(
 ) -> Tensors:
     """The teacher's final states for this worker's batches, of which the student has the first `calibrating`."""
     network, work, team, halves = job.network, job.work, job.team, job.original.anatomy.halves
-    names, done = team.share(list(batches)), 0
+    names, done, home = team.share(list(batches)), 0, network.arithmetic.stream_device
     own = team.share(list(batches)[:calibrating])
     if work.has("streams"):
-        streams = {name: tensor.clone() for name, tensor in work.load_part("streams", team.rank).items()}
+        streams = {name: part.to(home, copy=True) for name, part in work.load_part("streams", team.rank).items()}
         done = int(streams.pop("done"))
     else:
-        streams = {f"student.{name}": network.enter(batches[name]).cpu() for name in own}
+        streams = {f"student.{name}": network.enter(batches[name]).to(home) for name in own}
         with network.embedding_as(teacher.ends()[0]):
-            streams |= {name: network.enter(batches[name]).cpu() for name in names}
+            streams |= {name: network.enter(batches[name]).to(home) for name in names}
     walk = _Walk(job, depths, [streams[name] for name in names], [streams[f"student.{name}"] for name in own])
     for half in halves[done:]:
         job.progress(Step("quantizing blocks", done, len(halves)))

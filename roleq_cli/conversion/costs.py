@@ -131,10 +131,11 @@ def _memory_bytes(plan: OutputPlan, counts: _Counts, arithmetic: Arithmetic, wor
         inputs = 4 * anatomy.width * recipe.window * len(anatomy.halves)
         student = counts.weights * counts.planes / 5 + inputs + 5 * half_weights * counts.planes + batch
     streams = (_stream_bytes(plan, counts) + 2 * hidden * counts.feedback_tokens) / workers
+    moved = 0 if arithmetic.frugal else streams - _stream_bytes(plan, counts) / 2 / workers  # all but the saved copy
     stages = {  # what each computes on, and what it keeps in main memory
         "rotation": (12 * half_weights, 4 * min(counts.weights, POOL_WEIGHTS) + 8 * counts.end_weights),
         "writing": (item * counts.weights + cache if cache else 0, 0),
-        "feedback": (hessians + batch + 16 * half_weights, streams),
+        "feedback": (hessians + batch + 16 * half_weights + moved, streams - moved),
         "distillation": (student + 4 * counts.end_weights, item * anatomy.width * counts.tokens),
     }
     held = _LIBRARY_BYTES + item * counts.end_weights

@@ -16,13 +16,18 @@ _PIECE_WEIGHTS = 1 << 20
 class Arithmetic:
     """`dtype` is that of dense products; products with trits use 8-bit integers if `int8`.
 
-    A `frugal` distillation keeps the trits packed and computes activations again, for the same result.
+    A `frugal` conversion gives the same result in less of the device's memory. It keeps the text's streams on the
+    host, and distils with the trits packed and the activations computed again.
     """
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     int8: bool = False
     frugal: bool = False
+
+    @property
+    def stream_device(self) -> torch.device:
+        return torch.device("cpu") if self.frugal else self.device
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return (left.to(self.dtype) @ right.to(self.dtype)).float()

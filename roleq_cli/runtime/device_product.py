@@ -1,7 +1,5 @@
 """Products with a packed matrix on a GPU. Its bytes stay in the order that the CPU's kernels use."""
 
-from importlib.util import find_spec
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from roleq_cli.runtime.kernels import store as field
 from roleq_cli.runtime.kernels.cpu import GROUP, PANEL
 from roleq_cli.runtime.kernels.store import Store
 from roleq_cli.ternary.hadamard import hadamard
+from roleq_cli.ternary.triton_support import runs_triton
 from roleq_cli.ternary.workers import runs
 
 FEW_TOKENS = 4  # the Triton kernel reads the matrix once for each token
@@ -16,15 +15,16 @@ _TILE_WEIGHTS = 1 << 24
 
 
 class DeviceMatrix:
-    """The first matrix of a store, copied to a device. By default Triton is used on CUDA, if it is installed."""
+    """The first matrix of a store, copied to a device. By default Triton is used where it runs."""
 
     def __init__(self, store: Store, device: torch.device, use_triton: bool | None = None) -> None:
         entry = store.table[0].tolist()
         self.device, self._outputs, self._hadamard = device, entry[field.OUTPUTS], entry[field.HADAMARD]
-        self._use_triton = device.type == "cuda" and bool(find_spec("triton")) if use_triton is None else use_triton
+        self._use_triton = runs_triton(device) if use_triton is None else use_triton
         rows, columns, panels, groups = (entry[key] for key in (field.ROWS, field.COLUMNS, field.PANELS, field.GROUPS))
         codes, floats, indices = map(torch.from_numpy, (store.codes, store.floats, store.indices))
         self._codes = codes[: 4 * PANEL * panels * groups].view(panels, groups, PANEL, 4).to(device)
+        self._words = self._codes.view(torch.int32)[..., 0]
         self._before = floats[entry[field.BEFORE] :][:columns].to(device)
         self._after = floats[entry[field.AFTER] :][:rows].to(device)
         self._further = indices[: rows - self._outputs + columns - entry[field.INPUTS]].to(device).long()
@@ -40,12 +40,7 @@ class DeviceMatrix:
         if self._use_triton and 0 < len(inputs) <= FEW_TOKENS:
             from roleq_cli.runtime.triton_product import multiply
 
-            try:
-                return multiply(self._codes, inputs.contiguous(), self._before, self._after)
-            except RuntimeError as error:  # Triton builds its driver on first use
-                if "C compiler" not in str(error):
-                    raise
-                self._use_triton = False
+            return multiply(self._words, inputs.contiguous(), self._before, self._after)
         # Sums of unscaled trits could pass float16's range.
         dtype = torch.bfloat16 if inputs.dtype is torch.bfloat16 else torch.float32
         scaled, tiles = (

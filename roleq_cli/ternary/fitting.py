@@ -62,9 +62,9 @@ def fit(
         if planes == 1 and getattr(weights, "is_cuda", False):
             from roleq_cli.ternary.device_fit import fit_on_device
 
-            if not (weights.bfloat16() if weights.itemsize == 1 else weights).isfinite().all():
-                source.refuse_non_finite()
-            return fit_on_device(weights, layout)
+            if matrix := fit_on_device(weights, layout):
+                return matrix
+            source.refuse_non_finite()
 
         from roleq_cli.ternary.streaming_fit import fit_pieces
 

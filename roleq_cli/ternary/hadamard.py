@@ -1,6 +1,8 @@
 """The block Hadamard: Sylvester's matrix over √size, repeated along the diagonal. It is its own inverse."""
 
 from functools import cache
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +24,20 @@ def sylvester(size: int) -> np.ndarray:
     return (-1.0) ** np.bitwise_count(index[:, None] & index) / size**0.5
 
 
+@cache
+def _factor(library: ModuleType, size: int, dtype: Any, device: Any) -> Array:
+    """Kept, since a copy to a GPU waits for all that is queued there."""
+    if library is np:
+        return sylvester(size).astype(dtype)
+    with library.inference_mode(False):  # or no later backward pass could use it
+        return library.tensor(sylvester(size), dtype=dtype, device=device)
+
+
 def hadamard(values: Array, block: int) -> Array:
     """`values` times the block Hadamard, along the last axis."""
-    library = library_of(values)
 
     def factor(size: int) -> Array:
-        return library.asarray(sylvester(size), dtype=values.dtype, device=values.device)
+        return _factor(library_of(values), size, values.dtype, values.device)
 
     # H(ab) is the Kronecker product of H(a) and H(b), so two small products do for a large one.
     inner = min(block, _LARGEST_FACTOR)

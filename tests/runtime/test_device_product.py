@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,11 +10,11 @@ from roleq_cli.runtime import device_product
 from roleq_cli.runtime.device_product import DeviceMatrix
 from roleq_cli.runtime.storing import Entry, build_stores
 from roleq_cli.ternary.roles import Axis
+from roleq_cli.ternary.triton_support import runs_triton
 from roleq_cli.ternary.workers import Workers
+from tests.devices import DEVICE
 from tests.runtime.test_product import matrix_of
 from tests.tiny_models import relative_difference
-
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # where Triton runs in its interpreter
 
 
 def on_device(matrix, use_triton):
@@ -47,21 +48,23 @@ def test_the_product_is_that_of_the_dense_matrix(use_triton, axis, tokens, dtype
     assert relative_difference(ours, inputs.float() @ torch.from_numpy(matrix.dense()).T) < tolerance
 
 
-def test_without_the_compiler_that_triton_needs_tiles_are_used(monkeypatch):
-    def fail(*arguments):
-        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
-
-    trits, inputs = torch.randint(-1, 2, (1, 5, 30), dtype=torch.int8), torch.ones(1, 30, device=DEVICE)
-    matrix = on_device(matrix_of(trits, torch.ones(1, 5)), use_triton=True)
-    monkeypatch.setattr("roleq_cli.runtime.triton_product.multiply", fail)
-    assert torch.equal(matrix.product(inputs).cpu(), trits.float().sum(2))
+@pytest.mark.parametrize(
+    "failure", [RuntimeError("Failed to find C compiler."), subprocess.CalledProcessError(1, "cc")]
+)
+def test_triton_is_not_used_where_it_cannot_build_its_driver(failure, monkeypatch):
+    pytest.importorskip("triton")
+    driver = Mock()
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    assert runs_triton.__wrapped__(torch.device("cuda"))
+    driver.active.get_current_device.side_effect = failure
+    assert not runs_triton.__wrapped__(torch.device("cuda"))
 
 
 COMPILE = """
 import triton
 from roleq_cli.runtime.triton_product import _rows_product
-kinds = ["*u8", "*bf16", "*fp32", "*fp32", "*fp32", "i32", "i32", *["constexpr"] * 4]
-sizes = {"groups": 103, "panel": 64, "height": 16, "at_once": 32}
+kinds = ["*i32", "*bf16", "*fp32", "*fp32", "*fp32", "i32", *["constexpr"] * 4]
+sizes = {"columns": 2048, "panel": 64, "height": 16, "at_once": 32}
 source = triton.compiler.ASTSource(_rows_product, dict(zip(_rows_product.arg_names, kinds)), sizes)
 assert triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
 """

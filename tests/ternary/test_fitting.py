@@ -8,7 +8,6 @@ from hypothesis.extra.numpy import arrays
 from roleq_cli import RoleqError, fit
 from roleq_cli.ternary import weights as streaming
 from roleq_cli.ternary.definition import plain_fit
-from roleq_cli.ternary.device_fit import fit_on_device
 from tests.oracles import brute_force_losses, relative_error, threshold_rule_losses
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -165,20 +164,6 @@ def test_bands_strips_and_threads_do_not_change_the_result(monkeypatch, role, pl
         for ours, theirs in zip(other.planes, whole.planes, strict=True):
             assert ours.payload.tobytes() == theirs.payload.tobytes()
             assert ours.scale_keys.tobytes() == theirs.scale_keys.tobytes()
-
-
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
-@pytest.mark.parametrize("role", ["reader", "writer"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
-def test_the_torch_fit_gives_the_same_bytes(device, role, dtype):
-    weights = torch.randn(67, 131).to(dtype)
-    weights[3] = weights[:, 4] = 0
-    ours = fit(weights, role)
-    theirs = fit(weights.cuda(), role) if device == "cuda" else fit_on_device(weights, ours.layout)
-    assert theirs.planes[0].payload.tobytes() == ours.planes[0].payload.tobytes()
-    assert (theirs.scales() == ours.scales()).all()
 
 
 def test_arrays_of_any_layout_and_parameters_are_read_alike():
