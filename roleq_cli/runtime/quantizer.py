@@ -81,7 +81,7 @@ class RoleqQuantizer(HfQuantizer):
                 for path, _ in model.named_parameters():  # transformers would fill a missing one at random
                     if path not in model.all_tied_weights_keys and ".experts." not in path:
                         anatomy.require(path)
-        self._dtypes = {path: parameter.dtype for path, parameter in model.named_parameters()}
+        self._dtypes = {path: p.dtype for path, p in model.named_parameters(remove_duplicate=False)}
         # Each key is held against each pattern, so all blocks share theirs.
         names = (re.sub(r"\d+", r"\\d+", re.escape(matrix.name)) for matrix in file.contents.matrices)
         ours = [re.escape(file.contents.separator), r"\.experts\.", *(f"{name}$" for name in names)]

@@ -38,6 +38,12 @@ def test_a_packed_model_loads_packed_and_gives_the_unpacked_logits(tmp_path, fam
     )
 
 
+def test_tensors_that_transformers_renames_take_the_wanted_type_too(tmp_path):
+    roleq_cli.quantize(save_tiny_model(tmp_path / "m", "mixtral", dtype=torch.bfloat16), "out")
+    model = AutoModelForCausalLM.from_pretrained("out", dtype=torch.float32)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
 @pytest.fixture
 def converted(tmp_path):
     return convert(save_tiny_model(tmp_path / "m", dtype=torch.bfloat16)).output
