@@ -52,7 +52,7 @@ def library_errors(subject: str) -> Iterator[None]:
     """Libraries such as transformers raise errors of every kind for a file that they cannot use."""
     try:
         yield
-    except (RoleqError, MemoryError):
+    except RoleqError, MemoryError:
         raise
     except Exception as error:
         raise RoleqError(f"{subject}: {one_line(error)}") from error

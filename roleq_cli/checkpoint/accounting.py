@@ -7,6 +7,7 @@ from roleq_cli.checkpoint.model_folder import CONFIG, INDEX, WEIGHTS
 from roleq_cli.checkpoint.packed_file import claims_to_be_packed
 from roleq_cli.checkpoint.sources import Checkpoint, Source, open_source
 from roleq_cli.errors import RoleqError, os_errors
+lazy from roleq_cli.checkpoint.gguf_file import gguf_account
 
 
 def is_gguf(path: Source) -> bool:
@@ -16,8 +17,6 @@ def is_gguf(path: Source) -> bool:
 def account(source: Source) -> Account:
     """Account for a file, a model folder or a model id, packed or not, from its headers alone."""
     if is_gguf(source):
-        from roleq_cli.checkpoint.gguf_file import gguf_account
-
         return gguf_account(Path(source))
     return account_of(open_source(source, download=False))
 

@@ -129,7 +129,7 @@ def gguf_account(path: Path) -> Account:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 file_bytes = len(data)
                 tensors = _tensors(_Cursor(data), file_bytes)
-        except (struct.error, ValueError, LookupError, ArithmeticError):
+        except struct.error, ValueError, LookupError, ArithmeticError:
             raise BadFileError("is not a GGUF file, or its header is damaged or cut short.") from None
     ternary = {kind.name for kind in _TRITS_IN_BLOCK}
     matrices = tuple(_matrix(tensor) for tensor in tensors if tensor.dtype in ternary)

@@ -7,6 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+lazy from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    parse_safetensors_file_metadata,
+    snapshot_download,
+)
+lazy from huggingface_hub.errors import LocalEntryNotFoundError
+lazy from huggingface_hub.utils.tqdm import tqdm  # from `utils`, a lazy import can give the module
+
 from roleq_cli.checkpoint.headers import TensorFile
 from roleq_cli.checkpoint.model_folder import COMPANIONS, INDEX, NEEDED_TO_RUN
 from roleq_cli.checkpoint.tensors import Tensor
@@ -29,13 +40,11 @@ def cached_name(path: Path) -> str | None:
 
 @contextmanager
 def _hub_errors(model_id: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.GatedRepoError:
         raise RoleqError(f"{model_id}: is gated; accept its terms on the Hub, then run `hf auth login`.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    except errors.RepositoryNotFoundError, errors.HFValidationError:
         advice = "if it is private, run `hf auth login`"
         raise RoleqError(f"{model_id}: no such file or folder, and no such model on the Hub; {advice}.") from None
     except errors.RemoteEntryNotFoundError:
@@ -50,9 +59,6 @@ def _hub_errors(model_id: str) -> Iterator[None]:
 
 def fetch_companions(model_id: str) -> Path:
     """The model's folder in the cache, with all that we need of it but the weights."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
-    from huggingface_hub.utils import tqdm
 
     class Quiet(tqdm):
         def __init__(self, *arguments: object, **options: object) -> None:
@@ -71,16 +77,12 @@ def fetch_weights(model_id: str, folder: Path, shards: Iterable[str]) -> None:
     """Download these files into the folder that `fetch_companions` gave, whose name is the commit."""
     for shard in shards:
         if not (folder / shard).exists():
-            from huggingface_hub import hf_hub_download
-
             with _hub_errors(model_id):
                 hf_hub_download(model_id, shard, revision=folder.name)
 
 
 def remote_header(model_id: str, folder: Path, shard: str) -> TensorFile:
     """The header of a file that has not been downloaded. Its tensors cannot be read."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url, parse_safetensors_file_metadata
-
     with _hub_errors(model_id):
         header = parse_safetensors_file_metadata(model_id, shard, revision=folder.name)
         size = get_hf_file_metadata(hf_hub_url(model_id, shard, revision=folder.name)).size or 0

@@ -35,7 +35,7 @@ def write_manifest(folder: Path) -> None:
 def _written(folder: Path) -> dict[str, str]:
     try:
         return read_json(folder / MANIFEST)
-    except (OSError, RoleqError):
+    except OSError, RoleqError:
         return {}
 
 

@@ -20,6 +20,8 @@ from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.loss import Loss
 from roleq_cli.ternary.roles import AxisRule
 from roleq_cli.ternary.workers import Workers
+lazy from roleq_cli.ternary.kernels.compiling import announcing_compilation
+lazy from roleq_cli.ternary.streaming_fit import fit_pieces
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,8 @@ def _write(plan: Plan, path: Path, threads: int | None, progress: Progress) -> t
     advance = counter(progress, "quantizing", sum(m.layout.shape[0] * m.layout.shape[1] for m in contents.matrices))
     with PackedWriter(path, plan.header) as writer, Workers(threads) as workers:
         copying = workers.submit(_copy_kept, plan, writer)  # while numba is imported, which takes as long
-        from roleq_cli.ternary.kernels.compiling import announcing_compilation
-        from roleq_cli.ternary.streaming_fit import fit_pieces
-
-        copying.result()
         with announcing_compilation(progress):
+            copying.result()
             for matrix in contents.matrices:
                 tensor, (planes, _), loss = plan.source.tensors[matrix.name], matrix.specs(contents.separator), Loss()
                 with about(f"{tensor.path}: {matrix.title!r}"):

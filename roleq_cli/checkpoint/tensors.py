@@ -88,10 +88,10 @@ class Tensor(TensorSpec):
         size = self.size
         return (self.read(start, min(start + BAND_BYTES, size)) for start in range(0, size, BAND_BYTES))
 
-    def equals(self, other: "Tensor") -> bool:
+    def equals(self, other: Tensor) -> bool:
         """Whether both have the same type, shape and bits."""
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
-            map(np.array_equal, self.chunks(), other.chunks())
+            map(np.array_equal, self.chunks(), other.chunks(), strict=False)
         )
 
     def weights(self, member: int = 0) -> Weights:

@@ -15,6 +15,8 @@ from roleq_cli.errors import BadFileError, RoleqError, about, os_errors
 from roleq_cli.progress import Note, Progress, counter, silent
 from roleq_cli.ternary.loss import Loss
 from roleq_cli.ternary.workers import Workers
+lazy from roleq_cli.checkpoint.comparing import compare
+lazy from roleq_cli.ternary.kernels.compiling import announcing_compilation
 
 _ROUNDING_ALLOWANCE = 0.25  # joint planes beat the rule, but a subnormal scale can lose this much in rounding
 _CONVERTED = "a converted model is near its source in what it does, not in its weights. Use `roleq eval --against`."
@@ -64,9 +66,6 @@ def _mismatches(packed: PackedFile, source: Checkpoint) -> Iterator[str]:
 def _against(
     report: Verification, packed: PackedFile, source: Checkpoint, seed: int | None, workers: Workers, progress: Progress
 ) -> Verification:
-    from roleq_cli.checkpoint.comparing import compare
-    from roleq_cli.ternary.kernels.compiling import announcing_compilation
-
     if source.is_packed:
         raise RoleqError(f"{source.label}: is packed; --against takes the original checkpoint.")
     if faults := list(_mismatches(packed, source)):

@@ -8,6 +8,9 @@ from typer import Argument, Option
 from roleq_cli.commands.options import Json
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import show
+lazy from roleq_cli.checkpoint import accounting
+lazy from roleq_cli.checkpoint.accounts import total_account
+lazy from roleq_cli.commands import account_views as views
 
 
 def account(
@@ -20,10 +23,6 @@ def account(
 ) -> None:
     """Show where every byte of a checkpoint goes."""
     with reporting(as_json, files=[], total=None) as outcome:
-        from roleq_cli.checkpoint import accounting
-        from roleq_cli.checkpoint.accounts import total_account
-        from roleq_cli.commands import account_views as views
-
         sources: list[str | Path] = []
         for path in paths or ["."]:
             with outcome.attempt():

@@ -1,20 +1,16 @@
 """An account as tables and as JSON."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from roleq_cli.checkpoint.role_rules import kind_of
 from roleq_cli.commands.terminal import figure, show, show_table
 from roleq_cli.ternary.bits import LOWER_BOUND_BITS, Bits, total_bits
-
-if TYPE_CHECKING:
-    from roleq_cli.checkpoint.accounts import Account
-    from roleq_cli.checkpoint.contents import Description
-
-Item = TypeVar("Item")
+lazy from roleq_cli.checkpoint.accounts import Account
+lazy from roleq_cli.checkpoint.contents import Description
 
 
-def grouped(items: Iterable[Item], name: Callable[[Item], str], every: bool) -> list[tuple[str, list[Item]]]:
+def grouped[Item](items: Iterable[Item], name: Callable[[Item], str], every: bool) -> list[tuple[str, list[Item]]]:
     """Items whose names differ only in numbers go together, unless `every` one is asked for."""
     groups: dict[str, list[Item]] = {}
     for item in items:
@@ -26,7 +22,7 @@ def _bits_json(bits: Bits) -> dict[str, Any]:
     return vars(bits) | {"bits_per_weight": bits.bits_per_weight}
 
 
-def matrix_json(matrix: "Description") -> dict[str, Any]:
+def matrix_json(matrix: Description) -> dict[str, Any]:
     layout = matrix.layout
     return {
         "name": matrix.name,
@@ -40,13 +36,13 @@ def matrix_json(matrix: "Description") -> dict[str, Any]:
     } | _bits_json(layout.bits)
 
 
-def total_json(account: "Account") -> dict[str, Any]:
+def total_json(account: Account) -> dict[str, Any]:
     keys = ("kept_weights", "kept_bytes", "rotation_bytes", "header_bytes", "file_bytes")
     keys_of_ratios = ("block_bits_per_weight", "file_bits_per_weight")
     return _bits_json(account.bits) | {key: getattr(account, key) for key in (*keys, *keys_of_ratios)}
 
 
-def account_json(account: "Account") -> dict[str, Any]:
+def account_json(account: Account) -> dict[str, Any]:
     return {
         "packed": account.packed,
         "total": total_json(account),
@@ -55,7 +51,7 @@ def account_json(account: "Account") -> dict[str, Any]:
     }
 
 
-def show_tensors(account: "Account", every: bool) -> None:
+def show_tensors(account: Account, every: bool) -> None:
     """The tables of ternary matrices and of kept tensors."""
     if account.matrices:
         rows = []
@@ -82,7 +78,7 @@ def show_tensors(account: "Account", every: bool) -> None:
         show()
 
 
-def show_total(account: "Account") -> None:
+def show_total(account: Account) -> None:
     """Parts that add up to the size, and the bits per weight."""
     bits, total = account.bits, account.file_bytes
     parts = [("Kept tensors" if account.packed else "Tensors", account.kept_bytes), ("Header", account.header_bytes)]

@@ -1,7 +1,7 @@
 """`roleq convert`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -10,12 +10,12 @@ from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import figure, show, size
 from roleq_cli.conversion.recipes import DEFAULT_BITS, Effort, RecipeName, Stage, Target
 from roleq_cli.ternary.roles import AxisRule
+lazy from roleq_cli.commands.account_views import account_json
+lazy from roleq_cli.conversion import converting
+lazy from roleq_cli.conversion.converting import Conversion
 
-if TYPE_CHECKING:
-    from roleq_cli.conversion.converting import Conversion
 
-
-def _show(report: "Conversion") -> None:
+def _show(report: Conversion) -> None:
     costs, account = report.costs, report.account
     if account is None:
         show(f"Would write {report.output}")
@@ -64,10 +64,7 @@ def convert(
 ) -> None:
     """Turn a language model into a ternary one that still works."""
     with reporting(as_json) as outcome:
-        from roleq_cli.commands.account_views import account_json
-        from roleq_cli.conversion.converting import convert
-
-        report = convert(
+        report = converting.convert(
             model,
             output,
             bits=bits,

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,17 +10,15 @@ from roleq_cli.commands.options import Device, Json, Threads
 from roleq_cli.commands.outcome import json_number, reporting
 from roleq_cli.commands.terminal import figure, show, show_table, size
 from roleq_cli.errors import RoleqError
-
-if TYPE_CHECKING:
-    from roleq_cli.evaluation.evaluating import Evaluation
+lazy from roleq_cli.evaluation.evaluating import Evaluation, evaluate_each
 
 
-def _json(result: "Evaluation") -> dict[str, Any]:
+def _json(result: Evaluation) -> dict[str, Any]:
     fields = {key: value for key, value in asdict(result).items() if key != "listed"}
     return {key: json_number(value) if isinstance(value, float) else value for key, value in fields.items()}
 
 
-def _show(results: list["Evaluation"]) -> None:
+def _show(results: list[Evaluation]) -> None:
     columns = {
         "Model": [result.model for result in results],
         "Bits": [figure(result.bits_per_weight, 2) for result in results],
@@ -59,8 +57,6 @@ def eval(
 ) -> None:
     """Score models side by side: perplexity, divergence from the original, tasks."""
     with reporting(as_json, models=[]) as outcome:
-        from roleq_cli.evaluation.evaluating import evaluate_each
-
         results = []
         for result in evaluate_each(
             models,

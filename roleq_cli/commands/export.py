@@ -8,6 +8,8 @@ from roleq_cli.commands.options import Force, Json, Output, Threads
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import figure, show, size
 from roleq_cli.gguf_export.ternary_types import TernaryType
+lazy from roleq_cli.commands.account_views import account_json
+lazy from roleq_cli.gguf_export import exporting
 
 
 def export(
@@ -22,10 +24,7 @@ def export(
 ) -> None:
     """Write a GGUF file that stock llama.cpp runs."""
     with reporting(as_json) as outcome:
-        from roleq_cli.commands.account_views import account_json
-        from roleq_cli.gguf_export.exporting import export
-
-        report = export(model, output, type=kind, force=force, threads=threads, progress=outcome.progress)
+        report = exporting.export(model, output, type=kind, force=force, threads=threads, progress=outcome.progress)
         account = report.account
         if not outcome.wants_text():
             outcome.document |= {"source": report.source, "output": str(report.output), "type": report.type}

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -13,9 +13,7 @@ from roleq_cli.commands.terminal import tell, write
 from roleq_cli.errors import PromptError, RoleqError
 from roleq_cli.progress import Note, Progress
 from roleq_cli.runtime.defaults import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
-
-if TYPE_CHECKING:
-    from roleq_cli.runtime.generating import Generation
+lazy from roleq_cli.runtime.generating import MAX_PROMPT_CHARACTERS, Chat, Generation
 
 
 class _ReaderGone(Exception):
@@ -45,7 +43,7 @@ def _typed_prompts() -> Iterator[str]:
     write(sys.stderr, "\n")
 
 
-def _tell_ending(reply: "Generation", progress: Progress) -> None:
+def _tell_ending(reply: Generation, progress: Progress) -> None:
     rate = f", {reply.tokens_per_second:.1f} tokens a second" if reply.tokens_per_second else ""
     tell(
         "speed",
@@ -71,8 +69,6 @@ def generate(
 ) -> None:
     """Run a model as it is stored."""
     with reporting(as_json) as outcome, suppress(_ReaderGone):
-        from roleq_cli.runtime.generating import MAX_PROMPT_CHARACTERS, Chat
-
         converses = prompt is None and sys.stdin.isatty()
         if converses and as_json:
             raise RoleqError("--json needs a prompt, as an argument or on standard input.")

@@ -2,13 +2,13 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING
+
+lazy from rich.console import Console
+lazy from rich.markup import escape
+lazy from rich.progress import Progress
 
 from roleq_cli.commands.terminal import plain, tell
 from roleq_cli.progress import Step
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -34,10 +34,6 @@ class ProgressDisplay:
         if step.stage != self._stage or step.done == 0:
             self.close()
         if self._bar is None:
-            from rich.console import Console
-            from rich.markup import escape
-            from rich.progress import Progress
-
             self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._task = self._bar.add_task(escape(plain(step.stage)), total=step.total, completed=step.done)
             self._stage = step.stage

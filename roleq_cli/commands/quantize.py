@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,14 +13,11 @@ from roleq_cli.errors import MissingRolesError, RoleqError
 from roleq_cli.ternary.bits import MAX_PLANES
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.roles import AxisRule
+lazy from roleq_cli.checkpoint.quantizing import Quantization, quantize_each
+lazy from roleq_cli.commands.account_views import account_json, show_tensors
 
-if TYPE_CHECKING:
-    from roleq_cli.checkpoint.quantizing import Quantization
 
-
-def _json(report: "Quantization") -> dict[str, Any]:
-    from roleq_cli.commands.account_views import account_json
-
+def _json(report: Quantization) -> dict[str, Any]:
     account = account_json(report.account)
     for index, matrix in enumerate(account["matrices"]):
         matrix["error"] = report.losses[index].error if report.losses else None
@@ -28,9 +25,7 @@ def _json(report: "Quantization") -> dict[str, Any]:
     return source | {"output": str(report.output), "error": report.error} | account
 
 
-def _show(report: "Quantization") -> None:
-    from roleq_cli.commands.account_views import show_tensors
-
+def _show(report: Quantization) -> None:
     account = report.account
     if report.losses is None:
         show_tensors(account, every=False)
@@ -65,8 +60,6 @@ def quantize(
 ) -> None:
     """Give every unit its exact ternary fit, without data, and pack it."""
     with reporting(as_json, files=[]) as outcome:
-        from roleq_cli.checkpoint.quantizing import quantize_each
-
         starter = ""
         for result in quantize_each(
             sources,

@@ -5,6 +5,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+lazy from rich import box
+lazy from rich.console import Console
+lazy from rich.table import Table
+lazy from rich.text import Text
+
 _UNWRAPPED = 100_000  # off a terminal, no name is folded
 
 
@@ -36,11 +41,6 @@ def tell(kind: str, line: object) -> None:
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     """The first `text_columns` are set left, and the rest, numbers, right. An empty row draws a line."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     table = Table(box=box.HORIZONTALS, show_edge=False, padding=0)
     for index, heading in enumerate(headings):
         justify = "left" if index < text_columns else "right"

@@ -8,6 +8,7 @@ from roleq_cli.commands.options import Force, Json, Output, Threads
 from roleq_cli.commands.outcome import reporting
 from roleq_cli.commands.terminal import counted, show, size
 from roleq_cli.ternary.float_types import FloatType
+lazy from roleq_cli.checkpoint import unpacking
 
 
 def unpack(
@@ -22,9 +23,7 @@ def unpack(
 ) -> None:
     """Give back dense tensors that any program loads."""
     with reporting(as_json) as outcome:
-        from roleq_cli.checkpoint.unpacking import unpack
-
-        report = unpack(packed, output, dtype=dtype, force=force, threads=threads, progress=outcome.progress)
+        report = unpacking.unpack(packed, output, dtype=dtype, force=force, threads=threads, progress=outcome.progress)
         outcome.document |= vars(report) | {"output": str(report.output)}
         if outcome.wants_text():
             show(f"Wrote {report.output}: {counted(report.tensors, 'tensor', 'tensors')}, {size(report.file_bytes)}")

@@ -1,6 +1,6 @@
 """`roleq verify`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -8,12 +8,12 @@ from roleq_cli.commands.options import Json, Seed, Threads
 from roleq_cli.commands.outcome import ExitCode, json_number, reporting
 from roleq_cli.commands.terminal import counted, figure, show, show_table
 from roleq_cli.ternary.loss import Loss
+lazy from roleq_cli.checkpoint import verifying
+lazy from roleq_cli.checkpoint.verifying import MatrixCheck, Verification
+lazy from roleq_cli.commands.account_views import grouped
 
-if TYPE_CHECKING:
-    from roleq_cli.checkpoint.verifying import MatrixCheck, Verification
 
-
-def _json(report: "Verification") -> dict[str, Any]:
+def _json(report: Verification) -> dict[str, Any]:
     matrices = [
         {
             "name": check.matrix.name,
@@ -29,16 +29,14 @@ def _json(report: "Verification") -> dict[str, Any]:
     return {"path": report.path, "ok": report.ok, "faults": report.faults, "matrices": matrices}
 
 
-def _row(kind: str, checks: list["MatrixCheck"]) -> tuple[object, ...]:
+def _row(kind: str, checks: list[MatrixCheck]) -> tuple[object, ...]:
     losses = [check.loss for check in checks if check.loss]
     rule = sum((check.rule_loss for check in checks if check.rule_loss), Loss())
     errors = (max(loss.error for loss in losses), sum(losses, Loss()).error, rule.error)
     return (kind, len(checks), *map(figure, errors), sum(check.proved_units for check in checks))
 
 
-def _show(report: "Verification", every: bool) -> None:
-    from roleq_cli.commands.account_views import grouped
-
+def _show(report: Verification, every: bool) -> None:
     compared = [check for check in report.matrices if check.loss]
     if compared:
         rows = [_row(*group) for group in grouped(compared, lambda check: check.matrix.title, every)]
@@ -66,11 +64,9 @@ def verify(
 ) -> None:
     """Check that packed files are sound and, against their source, optimal."""
     with reporting(as_json, files=[]) as outcome:
-        from roleq_cli.checkpoint.verifying import verify
-
         for path in packed:
             with outcome.attempt():
-                report = verify(
+                report = verifying.verify(
                     path,
                     against=against,
                     max_error=max_error,

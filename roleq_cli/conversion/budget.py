@@ -31,7 +31,7 @@ class Budget:
     in_bytes: bool
 
     @staticmethod
-    def parse(bits: float | None, size: int | str | None) -> "Budget":
+    def parse(bits: float | None, size: int | str | None) -> Budget:
         if bits is not None and size is not None:
             raise RoleqError("give --bits or --size, not both.")
         if bits is not None and not math.isfinite(bits):

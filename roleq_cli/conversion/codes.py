@@ -40,7 +40,7 @@ class Codes:
         return [torch.where(self.depths > plane)[0] for plane in range(int(self.depths.max()))]
 
     @staticmethod
-    def of_planes(axis: Axis, depths: Tensor, trits: Tensor, scales: Tensor, cross: Tensor | None) -> "Codes":
+    def of_planes(axis: Axis, depths: Tensor, trits: Tensor, scales: Tensor, cross: Tensor | None) -> Codes:
         """From trits [planes, out, in] and scales [planes, units] that may have any sign."""
         by_unit = trits if axis is Axis.ROW else trits.mT
         used = depths > torch.arange(len(trits), device=depths.device)[:, None]
@@ -52,13 +52,13 @@ class Codes:
         return {f"{path}.{key}": tensor for key, tensor in parts.items() if tensor is not None}
 
     @staticmethod
-    def of_tensors(tensors: Tensors, path: str, axis: Axis, shape: tuple[int, int]) -> "Codes":
+    def of_tensors(tensors: Tensors, path: str, axis: Axis, shape: tuple[int, int]) -> Codes:
         units, length = len(tensors[f"{path}.scales"]), axis.units_and_length(shape)[1]
         trits = torch.from_numpy(trit_range(tensors[f"{path}.trits"].numpy(), 0, units * length))
         trits = trits.reshape((units, length) if axis is Axis.ROW else (length, units))
         return Codes(axis, tensors[f"{path}.depths"], trits, tensors[f"{path}.scales"], tensors.get(f"{path}.cross"))
 
-    def as_stored(self) -> "Codes":
+    def as_stored(self) -> Codes:
         """With the scales rounded to 16 bits."""
         kind = scale_type_for(float(self.scales.max()))
 

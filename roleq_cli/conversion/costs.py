@@ -56,7 +56,7 @@ class _Counts:
     written_cache_bytes: int  # the keys and values of one window, or 0 if the text is given
 
     @staticmethod
-    def of(plan: OutputPlan, bits: float, writes_text: bool, active_experts: int) -> "_Counts":
+    def of(plan: OutputPlan, bits: float, writes_text: bool, active_experts: int) -> _Counts:
         recipe, anatomy = plan.recipe, plan.original.anatomy
         branches = [branch for half in anatomy.halves for branch in half.branches[:active_experts]]
         used = [site for branch in branches for site in (*branch.readers, branch.writer)]

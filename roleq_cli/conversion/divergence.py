@@ -28,7 +28,7 @@ class Lessons:
     states: list[Tensor]
     head: Dense
 
-    def __getitem__(self, windows: slice) -> "Lessons":
+    def __getitem__(self, windows: slice) -> Lessons:
         return Lessons(self.text[windows], self.states[windows], self.head)
 
 

@@ -55,7 +55,7 @@ def _packed(job: Job, name: str, weight: Tensor) -> TernaryMatrix:
         }
 
     saved = job.work.once(f"packed.{name}", compute)
-    return TernaryMatrix(layout, tuple(map(Plane, saved["payloads"].numpy(), saved["scales"].numpy())))
+    return TernaryMatrix(layout, tuple(map(Plane, saved["payloads"].numpy(), saved["scales"].numpy(), strict=True)))
 
 
 def load_packed_ends(job: Job, ends: dict[str, TernaryMatrix], dtype: torch.dtype) -> None:

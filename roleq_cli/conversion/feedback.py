@@ -27,7 +27,7 @@ class Curvature:
     factor: Tensor
 
     @staticmethod
-    def of(hessian: Tensor, damping: float, noise: Tensor | float = 1.0) -> "Curvature | None":
+    def of(hessian: Tensor, damping: float, noise: Tensor | float = 1.0) -> Curvature | None:
         """Damps `hessian` in place. The order is by falling diagonal × noise. None if it is not positive definite."""
         hessian.diagonal().add_(damping * hessian.diagonal().mean())
         order = (hessian.diagonal() * noise).argsort(descending=True, stable=True)

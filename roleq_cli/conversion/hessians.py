@@ -37,7 +37,7 @@ class _Centred:
     mean: Tensor
 
     @staticmethod
-    def of(vectors: Tensor, shares: Tensor, arithmetic: Arithmetic) -> "_Centred":
+    def of(vectors: Tensor, shares: Tensor, arithmetic: Arithmetic) -> _Centred:
         mean = shares[:, 0] @ vectors / len(vectors)
         if not arithmetic.int8:
             return _Centred(torch.addcmul(-mean, vectors, shares).to(arithmetic.dtype), None, mean)
@@ -45,7 +45,7 @@ class _Centred:
         round_columns(vectors.contiguous().numpy(), shares[:, 0].numpy(), mean.numpy(), rows.numpy(), steps.numpy())
         return _Centred(rows, steps, mean)
 
-    def add_product(self, own: slice, other: "_Centred", first: int, totals: Tensor) -> None:
+    def add_product(self, own: slice, other: _Centred, first: int, totals: Tensor) -> None:
         """Some of these columns times the other's from `first` on, into that part of the totals."""
         left, right = self.rows[:, own].T, other.rows[:, first:]
         if self.steps is None or other.steps is None:
@@ -80,7 +80,7 @@ class Hessian:
             own.add_product(slice(None), other, 0, self.drift)
             self.drift.addr_(own.mean, other.mean, alpha=len(inputs))
 
-    def finish(self, team: Team) -> "Hessian":
+    def finish(self, team: Team) -> Hessian:
         """Sum over the workers, once every token is added."""
         means = torch.stack(self._means)
         self._upper.addmm_(means.T, means)

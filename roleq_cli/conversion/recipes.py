@@ -77,7 +77,7 @@ class Recipe:
         training = windows - min(self.held_out_windows, windows // 4)
         return min(self.feedback_windows, training * 2 // 3 if self.fresh_lessons else training), training
 
-    def for_workers(self, count: int) -> "Recipe":
+    def for_workers(self, count: int) -> Recipe:
         """With enough text that no worker is idle. A step then learns from more, in the same time."""
 
         def shared(windows: int) -> int:

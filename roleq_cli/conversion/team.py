@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -13,8 +12,6 @@ from torch import Tensor, distributed
 from roleq_cli.errors import RoleqError, one_line
 from roleq_cli.runtime.devices import choose_device
 from roleq_cli.ternary.workers import thread_count
-
-Items = TypeVar("Items", bound=Sequence | Tensor)
 
 _PATIENCE = timedelta(hours=6)  # the leader works alone at times, such as while it downloads
 
@@ -44,7 +41,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Items) -> Items:
+    def share[Items: Sequence | Tensor](self, items: Items) -> Items:
         """This worker's part."""
         return items[self.rank :: self.size]  # type: ignore[return-value]
 

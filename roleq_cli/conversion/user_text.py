@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from pyarrow import ArrowException, parquet
 
 from roleq_cli.conversion.recipes import Recipe
 from roleq_cli.errors import RoleqError, about, library_errors, os_errors
@@ -45,8 +46,6 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
-    from pyarrow import ArrowException, parquet
-
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())

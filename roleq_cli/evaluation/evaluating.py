@@ -51,7 +51,7 @@ class _Text:
     context: int | None
 
     @staticmethod
-    def read(path: Path, windows: int | None, context: int | None) -> "_Text":
+    def read(path: Path, windows: int | None, context: int | None) -> _Text:
         with os_errors(path), path.open(encoding="utf-8-sig") as file:
             try:
                 content = "" if path.stat().st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES)

@@ -10,6 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+lazy from lm_eval import evaluate
+lazy from lm_eval.models.huggingface import HFLM
+lazy from lm_eval.tasks import TaskManager
+
 from roleq_cli.errors import RoleqError, library_errors
 from roleq_cli.progress import Progress, Step
 
@@ -73,8 +77,6 @@ class TaskSet:
     def __init__(self, tasks: str | Sequence[str], limit: int | None) -> None:
         if find_spec("lm_eval") is None:
             raise RoleqError('--tasks needs lm-evaluation-harness; install it with `pip install "lm_eval[hf]"`.')
-        from lm_eval.tasks import TaskManager
-
         words = [word.strip() for word in (tasks.split(",") if isinstance(tasks, str) else map(str, tasks))]
         folders = [word for word in words if word and Path(word).is_dir()]
         names = [
@@ -97,9 +99,6 @@ class TaskSet:
 
     def run(self, model: Any, tokenizer: Any, progress: Progress) -> dict[str, TaskScore]:
         """Each task's normalised accuracy or else its first metric, and the mean of the accuracies."""
-        from lm_eval import evaluate
-        from lm_eval.models.huggingface import HFLM
-
         scores: dict[str, TaskScore] = {}
         for done, tasks in enumerate(self._loaded):
             progress(Step("running tasks", done, len(self._loaded)))

@@ -19,7 +19,7 @@ class Span:
     places: np.ndarray
 
     @staticmethod
-    def leading(own: int, length: int) -> "Span":
+    def leading(own: int, length: int) -> Span:
         return Span(length, np.arange(own))
 
     def spread(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
@@ -30,7 +30,7 @@ class Span:
         padded.swapaxes(0, axis)[self.places] = values.swapaxes(0, axis)
         return padded
 
-    def paired(self, head_size: int) -> "Span":
+    def paired(self, head_size: int) -> Span:
         """For a RoPE that turns neighbours together, where transformers turns a head's two halves."""
         head, index = np.divmod(self.places, head_size)
         half, pair = np.divmod(index, head_size // 2)

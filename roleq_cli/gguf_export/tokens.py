@@ -72,7 +72,7 @@ class Tokens:
     space_prefix: bool = False
 
     @staticmethod
-    def of(vocabulary: Vocabulary, rows: int) -> "Tokens":
+    def of(vocabulary: Vocabulary, rows: int) -> Tokens:
         """Refuses a tokenizer that llama.cpp would run differently. `rows` is the embedding's length."""
         if max(vocabulary.tokenizer.get_vocab().values()) >= rows:
             raise RoleqError(f"its tokenizer has more tokens than the {rows:,} of its embedding.")

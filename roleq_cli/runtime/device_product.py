@@ -9,6 +9,7 @@ from roleq_cli.runtime.kernels.store import Store
 from roleq_cli.ternary.hadamard import hadamard
 from roleq_cli.ternary.triton_support import runs_triton
 from roleq_cli.ternary.workers import runs
+lazy from roleq_cli.runtime.triton_product import multiply
 
 FEW_TOKENS = 4  # the Triton kernel reads the matrix once for each token
 _TILE_WEIGHTS = 1 << 24
@@ -38,8 +39,6 @@ class DeviceMatrix:
 
     def _wide_product(self, inputs: Tensor) -> Tensor:
         if self._use_triton and 0 < len(inputs) <= FEW_TOKENS:
-            from roleq_cli.runtime.triton_product import multiply
-
             return multiply(self._words, inputs.contiguous(), self._before, self._after)
         # Sums of unscaled trits could pass float16's range.
         dtype = torch.bfloat16 if inputs.dtype is torch.bfloat16 else torch.float32

@@ -17,6 +17,7 @@ from roleq_cli.runtime.engine import Engine
 from roleq_cli.runtime.sampling import sample
 from roleq_cli.runtime.vocabulary import Message, TextStream, Vocabulary
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
+lazy from roleq_cli.runtime.stock_engine import StockEngine
 
 MAX_PROMPT_CHARACTERS = 10_000_000
 
@@ -55,8 +56,6 @@ class Chat:
             if decoder := lean_decoder(self._source, self._threads):
                 decoder.logits([0])  # so that loading or compiling its kernels is not timed as the prompt
                 return decoder
-            from roleq_cli.runtime.stock_engine import StockEngine
-
             return StockEngine(self._source, self._threads)
 
     def _prompt_tokens(self, messages: list[Message], room: float) -> list[int]:

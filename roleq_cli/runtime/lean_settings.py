@@ -38,7 +38,7 @@ def lean_settings(anatomy: Anatomy, given: dict[str, Any]) -> Settings | None:
         windows, epsilon = _windows(config, anatomy.architecture.slides), float(config["rms_norm_eps"])
         if not all(type(count) is int and count > 0 for count in (heads, value_heads, size, *windows)):
             return None
-    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
+    except KeyError, TypeError, ValueError, ArithmeticError, AttributeError:
         return None  # transformers knows the defaults, or says what is wrong
     for half in anatomy.halves:
         (branch,) = half.branches

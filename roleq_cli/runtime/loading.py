@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+lazy from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from roleq_cli.checkpoint.dense_reader import DenseReader
 from roleq_cli.checkpoint.integrity import check_data
@@ -16,6 +17,7 @@ from roleq_cli.runtime.packed_model import PackedModel
 from roleq_cli.runtime.stock_parts import model_config, quiet_transformers
 from roleq_cli.ternary.float_types import FloatType
 from roleq_cli.ternary.workers import Workers
+lazy from roleq_cli.runtime.quantizer import RoleqConfig
 
 _LEAST_WORTH_PACKING = 20_000_000  # weights
 
@@ -39,8 +41,6 @@ def _float_tensors(source: Checkpoint) -> dict[str, torch.Tensor]:
 
 def load_dense(source: Checkpoint, device: torch.device) -> Any:
     """Refuses a model that would run with any weights left random."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
     config = model_config(source)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise RoleqError(f"{source.label}: a {source.model_type!r} is not a causal language model.")
@@ -71,10 +71,6 @@ def is_faster_packed(source: Checkpoint, device: torch.device) -> bool:
 
 
 def load_packed(source: Checkpoint) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    from roleq_cli.runtime.quantizer import RoleqConfig
-
     config = model_config(source)
     config.quantization_config = RoleqConfig().to_dict()
     with library_errors(f"{source.label}: transformers cannot load it"), quiet_transformers():

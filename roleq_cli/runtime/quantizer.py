@@ -81,7 +81,6 @@ class RoleqQuantizer(HfQuantizer):
                 for path, _ in model.named_parameters():  # transformers would fill a missing one at random
                     if path not in model.all_tied_weights_keys and ".experts." not in path:
                         anatomy.require(path)
-        self._dtypes = {path: p.dtype for path, p in model.named_parameters(remove_duplicate=False)}
         # Each key is held against each pattern, so all blocks share theirs.
         names = (re.sub(r"\d+", r"\\d+", re.escape(matrix.name)) for matrix in file.contents.matrices)
         ours = [re.escape(file.contents.separator), r"\.experts\.", *(f"{name}$" for name in names)]
@@ -90,9 +89,6 @@ class RoleqQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         anatomy = self._packed.anatomy
-        # For a quantizer, transformers 5.17 does not cast the tensors that it renames, such as Mixtral's routers.
-        for path, parameter in model.named_parameters():
-            parameter.data = parameter.data.to(self._dtypes[path])
         if tensor := self._packed.source.packed.rotation_tensor:
             norm: nn.Module = model.get_submodule(anatomy.final_norm)
             model.set_submodule(

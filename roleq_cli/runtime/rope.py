@@ -34,7 +34,7 @@ class RopeConfig:
     settings: dict[str, Any]
 
     @staticmethod
-    def of(config: dict[str, Any]) -> "RopeConfig":
+    def of(config: dict[str, Any]) -> RopeConfig:
         settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
         longest, key = config["max_position_embeddings"], "original_max_position_embeddings"
         original = config.get(key) or settings.get(key) or longest

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+lazy from transformers import AutoModelForCausalLM
 
 from roleq_cli.checkpoint.anatomy import Anatomy
 from roleq_cli.errors import RoleqError
@@ -11,7 +12,6 @@ from roleq_cli.runtime.modules import Expert, Experts
 
 def empty_model(config: Any) -> Any:
     """Parameters are on the meta device; buffers, such as RoPE's frequencies, are real."""
-    from transformers import AutoModelForCausalLM
 
     def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
         return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+lazy from transformers import CONFIG_MAPPING, AutoTokenizer
+lazy from transformers.utils import logging
+
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.errors import RoleqError, library_errors
 
@@ -16,8 +19,6 @@ def _special_float(value: dict[str, Any]) -> Any:
 
 def model_config(source: Checkpoint) -> Any:
     """The config as transformers' own class for it. A model's remote code is never run."""
-    from transformers import CONFIG_MAPPING
-
     if source.model_type not in CONFIG_MAPPING:
         raise RoleqError(f"{source.label}: is not a model folder of a type that transformers has built in.")
     settings = {k: v for k, v in (source.config or {}).items() if k not in ("quantization_config", "auto_map")}
@@ -30,8 +31,6 @@ def model_config(source: Checkpoint) -> Any:
 
 def load_tokenizer(source: Checkpoint) -> Any:
     """The model's tokenizer, or None if it has no tokenizer files."""
-    from transformers import AutoTokenizer
-
     if not any((source.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
     with library_errors(f"{source.label}: its tokenizer does not load"):
@@ -41,8 +40,6 @@ def load_tokenizer(source: Checkpoint) -> Any:
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Without its own progress bars and reports, since we check what they would say."""
-    from transformers.utils import logging
-
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.decoders import DecodeStream
+lazy from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from roleq_cli.checkpoint.model_folder import read_json
 from roleq_cli.checkpoint.sources import Checkpoint
 from roleq_cli.errors import RoleqError, library_errors
+lazy from roleq_cli.runtime.stock_parts import load_tokenizer
 
 Message = Mapping[str, str]
 
@@ -65,8 +67,6 @@ class Vocabulary:
             settings = older | settings if "added_tokens_decoder" in settings else settings | older
             has_file = (source.path / "tokenizer.json").exists()
             if not (has_file and {"bos_token", "eos_token"} <= settings.keys()):  # the rest is in transformers' code
-                from roleq_cli.runtime.stock_parts import load_tokenizer
-
                 if (stock := load_tokenizer(source)) is None:
                     raise RoleqError(f"{source.label}: has no tokenizer.")
                 settings = stock.special_tokens_map | settings
@@ -92,8 +92,6 @@ class Vocabulary:
 
     def _render(self, template: str, messages: Sequence[Message]) -> str:
         """In a sandbox, with what transformers gives a template."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

@@ -10,6 +10,7 @@ from roleq_cli.ternary.packing import pack_trits
 from roleq_cli.ternary.roles import Axis
 from roleq_cli.ternary.triton_support import runs_triton
 from roleq_cli.ternary.workers import runs
+lazy from roleq_cli.ternary.triton_fit import fit_and_pack
 
 _BLOCK_WEIGHTS = 1 << 24
 _LONGEST_IN_REGISTERS = 1 << 15
@@ -43,8 +44,6 @@ def fit_on_device(weights: torch.Tensor, layout: Layout, use_triton: bool | None
     by_row, weights = layout.axis is Axis.ROW, weights.bfloat16() if weights.itemsize == 1 else weights
     use_triton = runs_triton(weights.device) if use_triton is None else use_triton
     if use_triton and weights.itemsize <= 4 and layout.unit_length <= _LONGEST_IN_REGISTERS:
-        from roleq_cli.ternary.triton_fit import fit_and_pack
-
         payload, means = fit_and_pack(weights, by_row)
     elif weights.isfinite().all():
         payload, means = _sort_and_pack(weights, by_row)

@@ -13,6 +13,8 @@ from roleq_cli.ternary.packing import Array, library_of
 from roleq_cli.ternary.roles import AxisRule, Role
 from roleq_cli.ternary.weights import Weights
 from roleq_cli.ternary.workers import Workers
+lazy from roleq_cli.ternary.device_fit import fit_on_device
+lazy from roleq_cli.ternary.streaming_fit import fit_pieces
 
 
 def check_planes(planes: int) -> None:
@@ -60,14 +62,10 @@ def fit(
         units = unit_axis.units_and_length(source.shape)[0]
         layout = Layout(source.shape, unit_axis, scale_type or source.float_type, (units,) * planes)
         if planes == 1 and getattr(weights, "is_cuda", False):
-            from roleq_cli.ternary.device_fit import fit_on_device
-
             if matrix := fit_on_device(weights, layout):
                 return matrix
             source.refuse_non_finite()
 
-        from roleq_cli.ternary.streaming_fit import fit_pieces
-
         pieces = list(fit_pieces(source, layout, workers))
     payloads, scales = np.hstack([p.payloads for p in pieces]), np.hstack([p.scale_keys for p in pieces])
-    return TernaryMatrix(layout, tuple(map(Plane, payloads, scales)))
+    return TernaryMatrix(layout, tuple(map(Plane, payloads, scales, strict=True)))

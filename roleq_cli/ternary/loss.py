@@ -16,7 +16,7 @@ class Loss:
     def error(self) -> float:
         return self.lost / self.energy if self.energy else math.inf if self.lost else 0.0
 
-    def __add__(self, other: "Loss") -> "Loss":
+    def __add__(self, other: Loss) -> Loss:
         large, small = (self, other) if self.peak >= other.peak else (other, self)
         share = (small.peak / large.peak) ** 2 if large.peak else 1.0
         return Loss(large.peak, large.energy + share * small.energy, large.lost + share * small.lost)

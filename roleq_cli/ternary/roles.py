@@ -17,7 +17,7 @@ class Axis(Choice):
     ROW = "row"
     COLUMN = "column"
 
-    def flipped(self, transposed: bool = True) -> "Axis":
+    def flipped(self, transposed: bool = True) -> Axis:
         """This axis as seen in the transposed matrix, if `transposed`."""
         return Axis.ROW if (self is Axis.ROW) != transposed else Axis.COLUMN
 

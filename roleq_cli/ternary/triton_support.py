@@ -4,6 +4,7 @@ from functools import cache
 from subprocess import CalledProcessError
 
 import torch
+lazy from triton.runtime import driver
 
 
 @cache
@@ -11,9 +12,7 @@ def runs_triton(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        from triton.runtime import driver
-
         driver.active.get_current_device()  # builds the driver, which takes a C compiler and Python's headers
-    except (ImportError, RuntimeError, CalledProcessError):
+    except ImportError, RuntimeError, CalledProcessError:
         return False
     return True

@@ -25,7 +25,7 @@ class Weights:
     read: Callable[[slice], np.ndarray]
 
     @staticmethod
-    def of_bytes(shape: tuple[int, int], type_name: str, read: Callable[[slice], np.ndarray]) -> "Weights":
+    def of_bytes(shape: tuple[int, int], type_name: str, read: Callable[[slice], np.ndarray]) -> Weights:
         """From a reader of rows of bytes. 8-bit floats become bfloat16."""
         if type_name in FLOAT8_TABLES:
             return Weights(shape, FloatType.BFLOAT16, lambda rows: FLOAT8_TABLES[type_name][read(rows)])
@@ -37,7 +37,7 @@ class Weights:
     def values(self, rows: slice) -> np.ndarray:
         return values_of(self.read(rows), self.float_type)
 
-    def widened(self) -> "Weights":
+    def widened(self) -> Weights:
         """The same values in at least 32 bits."""
         if self.float_type.size >= 4:
             return self

@@ -4,12 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
 
 from roleq_cli.errors import RoleqError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _LEAST_SHARE = 1 << 16  # weights; waking a thread for fewer costs more than it saves
 _SHARES_PER_THREAD = 8
@@ -19,7 +15,7 @@ _MOST_AHEAD = 16
 def thread_count(threads: int | None) -> int:
     """`threads`, or by default the number of cores that this process may use."""
     if threads is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return os.process_cpu_count() or 1
     if threads < 1:
         raise RoleqError(f"the number of threads must be at least 1, not {threads}.")
     return threads
@@ -56,7 +52,7 @@ class Workers(ThreadPoolExecutor):
         for other in others:
             other.result()
 
-    def in_order(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def in_order[Item, Result](self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """`map`, working only a few results ahead of the reader so that memory stays bounded."""
         items = list(items)
         if len(items) < 2 or self.threads == 1:

@@ -54,7 +54,7 @@ def test_the_product_is_that_of_the_dense_matrix(use_triton, axis, tokens, dtype
 def test_triton_is_not_used_where_it_cannot_build_its_driver(failure, monkeypatch):
     pytest.importorskip("triton")
     driver = Mock()
-    monkeypatch.setattr("triton.runtime.driver", driver)
+    monkeypatch.setattr("roleq_cli.ternary.triton_support.driver", driver)
     assert runs_triton.__wrapped__(torch.device("cuda"))
     driver.active.get_current_device.side_effect = failure
     assert not runs_triton.__wrapped__(torch.device("cuda"))

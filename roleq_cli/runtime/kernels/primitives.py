@@ -227,7 +227,7 @@ def add_tile(typing_context: Any, sums: Any, digits: Any, inputs: Any, column: A
                 values = element_pointer(context, builder, inputs, arguments[2], [at.type(token), at])
                 fours = [_four_inputs(builder, values, k) for k in runs]
                 for index, part in enumerate(parts, token * _PARTS):
-                    factors = map(builder.add, fours, part[::-1]) if len(runs) == 2 else (*part, *fours)
+                    factors = map(builder.add, fours, part[::-1], strict=True) if len(runs) == 2 else (*part, *fours)
                     vectors[index] = _add_products(builder, vectors[index], *factors)
         return cgutils.pack_array(builder, vectors)
 
