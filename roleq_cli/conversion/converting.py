@@ -32,7 +32,7 @@ from roleq_cli.conversion.work import Work
 from roleq_cli.errors import RoleqError, os_errors
 from roleq_cli.gguf_export.blueprint import blueprint_of
 from roleq_cli.progress import Note, Progress, silent
-from roleq_cli.runtime.devices import repeatable, torch_job
+from roleq_cli.runtime.devices import torch_job
 from roleq_cli.runtime.stock_parts import load_tokenizer
 from roleq_cli.ternary.kernels.compiling import announcing_compilation
 from roleq_cli.ternary.roles import AxisRule
@@ -112,7 +112,6 @@ def convert(
     with join_team(device) as team, torch_job(worker_threads(team, threads)), os_errors(output), ExitStack() as stack:
         progress, arithmetic = progress if team.leads else silent, fastest_arithmetic(team.device)
         stack.enter_context(announcing_compilation(progress))
-        stack.enter_context(repeatable(team.device))
         plan, network = plan_conversion(source, recipe.for_workers(team.size), budget, arithmetic, progress)
         # This refuses now what `export` would refuse after hours of work.
         blueprint = blueprint_of(source, plan.original.anatomy) if plan.for_gguf else None

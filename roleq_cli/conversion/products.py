@@ -16,7 +16,7 @@ _PIECE_WEIGHTS = 1 << 20
 class Arithmetic:
     """`dtype` is that of dense products; products with trits use 8-bit integers if `int8`.
 
-    A `frugal` conversion gives the same result in less of the device's memory. It keeps the text's streams on the
+    A `frugal` conversion does the same sums in less of the device's memory. It keeps the text's streams on the
     host, and distils with the trits packed and the activations computed again.
     """
 

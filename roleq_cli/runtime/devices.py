@@ -20,17 +20,6 @@ def choose_device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """A GPU otherwise adds in any order, so that a seed would not fix the result."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("error" if device.type == "cuda" else before)
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
-
-
-@contextmanager
 def torch_job(threads: int | None) -> Iterator[None]:
     """Run on so many threads, and report a device that runs out of memory in one line."""
     before = torch.get_num_threads()

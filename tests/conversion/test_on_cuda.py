@@ -48,7 +48,14 @@ def test_a_conversion_is_as_good_as_the_cpus_and_runs_packed(tmp_path, text, fam
         assert relative_difference(packed(tokens.cuda()).logits.cpu(), stock_logits(unpacked, tokens)) < 1e-3
 
 
-def test_own_text_a_kill_and_little_memory_change_nothing(tmp_path, monkeypatch):
+@pytest.fixture
+def sums_in_a_fixed_order():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_own_text_a_kill_and_little_memory_change_nothing(tmp_path, monkeypatch, sums_in_a_fixed_order):
     model = save_tiny_model(tmp_path / "m", dtype=torch.bfloat16)
     convert(model, "whole", recipe=BEST, device="cuda")
     monkeypatch.setattr(work, "SECONDS_BETWEEN_SAVES", 0)
