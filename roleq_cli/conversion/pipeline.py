@@ -43,7 +43,7 @@ def run_stages(job: Job, budget: Budget, text: Tensor | None, tokenizer: Any) ->
         measure_sensitivity(job, teacher, text[:training])
     depths = choose_planes(job, teacher, text[:training], budget)
     ends = pack_ends(job, teacher)
-    openings = opening_batches(job, text[:calibrating], tokenizer)
+    openings = opening_batches(job, text[:calibrating], teacher.ends()[0], tokenizer)
     states = quantize_blocks(job, teacher, text, calibrating, openings, depths)
     lessons = Lessons(text, states, Dense(teacher.ends()[1].to(job.network.arithmetic.dtype), job.network.arithmetic))
     if recipe.runs(Stage.DISTILLATION):

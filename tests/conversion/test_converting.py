@@ -264,11 +264,15 @@ def read(name):
 
 def test_openings_begin_with_many_tokens_and_as_a_chat_does_unless_all_texts_begin_alike(model):
     job, tokenizer, text = float32_job(model, replace(BEST, openings=99))[0], byte_tokenizer(), some_tokens(60) % 100
-    openings = torch.cat(opening_batches(job, text, tokenizer))
-    assert openings.shape == (99, 4) and len(openings[:, 0].unique()) > 50
-    assert tokenizer("<s>use").input_ids in openings.tolist() and any(100 <= first < 256 for first in openings[:, 0])
+    embedding = torch.randn(VOCABULARY, 48) * (torch.arange(48) < 40)
+    embedding[200:208, 40:] = 3 * torch.eye(8)  # these have directions to themselves, and are not in the text
+    embedding[:100] *= 50  # which norms undo
+    openings = torch.cat(opening_batches(job, text, embedding, tokenizer))
+    firsts = set(openings[:, 0].tolist())
+    assert openings.shape == (99, 4) and len(firsts) > 50 and firsts >= set(range(200, 208))
+    assert tokenizer("<s>use").input_ids in openings.tolist()
     text[:, 0] = tokenizer.bos_token_id
-    assert opening_batches(job, text, tokenizer) == []
+    assert opening_batches(job, text, embedding, tokenizer) == []
 
 
 def test_a_third_of_plain_text_is_dealt_out_as_chat_if_the_model_has_a_template():
