@@ -17,7 +17,7 @@ RUNS = {
     "135m-paper-quick": (SMALL, 8, "paper", "quick", 1.65, (120, 10, None)),
     "135m-paper-standard": (SMALL, 8, "paper", "standard", 1.65, (80, 60, None)),
     "135m-paper-standard-2.2": (SMALL, 8, "paper", "standard", 2.2, (None, 60, None)),
-    "135m-best-standard": (SMALL, 8, "best", "standard", 1.65, (65.7 / 2, 60, None)),
+    "135m-best-standard": (SMALL, 8, "best", "standard", 1.65, (64.5 / 2, 60, None)),
     "135m-best-standard-2.2": (SMALL, 8, "best", "standard", 2.2, ((32.16 + 13.76) / 2, 60, None)),
     "135m-instruct-c4": (f"{SMALL}-Instruct", 8, "best", "quick", 2.93, (None, 10, None)),
     "135m-instruct-gguf": (f"{SMALL}-Instruct", 8, "best", "quick", None, (None, 10, None)),
